@@ -1,0 +1,189 @@
+// Vectors as wide as the instruction set that this file is compiled for.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "../math/scalar.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#define CVAE_INLINE inline __attribute__((always_inline))
+#define CVAE_UNROLL _Pragma("GCC unroll 32")
+
+namespace cvae::CVAE_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class T, int kBytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kBytes)));
+};
+template <class T>
+using Vec = typename VectorOf<T, kVectorBytes>::type;
+template <class T>
+using IntVec = Vec<std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>>;
+template <class T>
+using BitVec = Vec<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T>
+CVAE_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+template <class T>
+CVAE_INLINE Vec<T> load(const T* from) {
+  Vec<T> v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class T>
+CVAE_INLINE void store(T* to, Vec<T> v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+template <class T, int... kLane>
+CVAE_INLINE IntVec<T> lane_numbers(std::integer_sequence<int, kLane...>) {
+  return IntVec<T>{kLane...};
+}
+
+template <class T>
+CVAE_INLINE IntVec<T> lane_numbers() {
+  return lane_numbers<T>(std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// The first `count` lanes; the others are zero, and their memory is not touched.
+template <class T>
+CVAE_INLINE Vec<T> load(const T* from, int count) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4)
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  else
+    return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4)
+    return _mm256_maskload_ps(from, (__m256i)(lane_numbers<T>() < count));
+  else
+    return _mm256_maskload_pd(from, (__m256i)(lane_numbers<T>() < count));
+#else
+  Vec<T> v{};
+  CVAE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) v[lane] = lane < count ? from[lane] : T{0};
+  return v;
+#endif
+}
+
+template <class T>
+CVAE_INLINE void store(T* to, Vec<T> v, int count) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4)
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+  else
+    _mm512_mask_storeu_pd(to, (1u << count) - 1, v);
+#else
+  // Not vmaskmov: as a store it takes dozens of cycles on AMD processors.
+  if (count == kLanes<T>) return store(to, v);
+  T lanes[kLanes<T>];
+  store(lanes, v);
+  CVAE_UNROLL for (int size = kLanes<T> / 2; size > 0; size /= 2) {
+    const int done = count & ~(2 * size - 1);
+    if (count & size) __builtin_memcpy(to + done, lanes + done, size * sizeof(T));
+  }
+#endif
+}
+
+// Calls body(offset, lanes) over 0..count. `lanes` is a constant wherever the vector is whole.
+struct Whole {};
+template <class T>
+CVAE_INLINE Vec<T> load(const T* from, Whole) {
+  return load(from);
+}
+template <class T>
+CVAE_INLINE void store(T* to, Vec<T> v, Whole) {
+  store(to, v);
+}
+template <class T, class Body>
+CVAE_INLINE void for_vectors(Index count, Body body) {
+  Index at = 0;
+  for (; at + kLanes<T> <= count; at += kLanes<T>) body(at, Whole{});
+  if (at < count) body(at, static_cast<int>(count - at));
+}
+
+// Every second lane of the pair (a, b), starting from lane kFirst.
+template <class T, int kFirst, int... kLane>
+CVAE_INLINE Vec<T> alternate_lanes(Vec<T> a, Vec<T> b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+#else
+  return __builtin_shuffle(a, b, IntVec<T>{(2 * kLane + kFirst)...});
+#endif
+}
+
+template <class T, int kFirst>
+CVAE_INLINE Vec<T> alternate_lanes(Vec<T> a, Vec<T> b) {
+  return alternate_lanes<T, kFirst>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// Lane i of the result is the sum of v[i]'s lanes, for i < kCount.
+template <class T, int kCount, int kSpan = kLanes<T>>
+CVAE_INLINE Vec<T> lane_sums(const Vec<T>* v) {
+  if constexpr (kSpan == 1) {
+    return v[0];
+  } else {
+    constexpr int kHalf = kSpan / 2;
+    const Vec<T> low = lane_sums<T, (kCount < kHalf ? kCount : kHalf), kHalf>(v);
+    Vec<T> high{};
+    if constexpr (kCount > kHalf) high = lane_sums<T, kCount - kHalf, kHalf>(v + kHalf);
+    return alternate_lanes<T, 0>(low, high) + alternate_lanes<T, 1>(low, high);
+  }
+}
+
+template <class T>
+CVAE_INLINE T sum(Vec<T> v) {
+  return lane_sums<T, 1>(&v)[0];
+}
+
+template <class T>
+CVAE_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
+  constexpr int kHalf = kLanes<T> / 2;
+  CVAE_UNROLL for (int round = 1; round < kLanes<T>; round *= 2) {
+    Vec<T> next[kLanes<T>];
+    CVAE_UNROLL for (int i = 0; i < kHalf; ++i) {
+      next[i] = alternate_lanes<T, 0>(rows[2 * i], rows[2 * i + 1]);
+      next[i + kHalf] = alternate_lanes<T, 1>(rows[2 * i], rows[2 * i + 1]);
+    }
+    CVAE_UNROLL for (int i = 0; i < kLanes<T>; ++i) rows[i] = next[i];
+  }
+}
+
+constexpr double inverse_factorial(int k) { return k == 0 ? 1 : inverse_factorial(k - 1) / k; }
+
+// expm1(x) = 2^k expm1(r) + (2^k - 1) with x = k ln 2 + r, which keeps its relative accuracy near zero.
+template <class T>
+CVAE_INLINE Vec<T> elu(Vec<T> x) {
+  constexpr bool kSingle = sizeof(T) == 4;
+  constexpr int kMantissaBits = kSingle ? 23 : 52, kDegree = kSingle ? 6 : 13;
+  // Adding this rounds to an integer, and leaves the biased exponent of 2^k in the lowest bits.
+  constexpr T kRounder = kSingle ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
+  const Vec<T> lowest = splat(T{-40});
+  const Vec<T> bounded = lowest > x ? lowest : x;
+  const Vec<T> rounded = bounded * T(1.4426950408889634) + kRounder;
+  // One constant for ln 2 is enough: its error grows with k while the result's sensitivity falls as 2^k.
+  const Vec<T> r = bounded - (rounded - kRounder) * T(0.6931471805599453);
+  const auto power = (Vec<T>)((BitVec<T>)rounded << kMantissaBits);
+  Vec<T> series = splat(T(inverse_factorial(kDegree)));
+  CVAE_UNROLL for (int k = kDegree - 1; k >= 1; --k) series = series * r + T(inverse_factorial(k));
+  return x > 0 ? x : power * r * series + (power - 1);
+}
+
+}  // namespace cvae::CVAE_ISA

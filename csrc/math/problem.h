@@ -1,0 +1,44 @@
+// What one call computes and where its arrays lie. The CPU and CUDA kernels take the same structs.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define CVAE_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define CVAE_HOST_DEVICE inline __attribute__((always_inline))
+#endif
+
+namespace cvae {
+
+using Index = std::int64_t;
+
+enum class Dtype { float32, float64, bfloat16, float16 };
+
+struct Problem {
+  // The stages to run. An operator is one of them, and causal_block is all three.
+  bool solve, mix, acyclicity;
+  Index graphs, batch, n, d, hidden, d_out;
+  bool paired;  // w1 is [n,n,d,H], not [n,1,d,H]
+  Dtype dtype;
+  double scale;
+
+  CVAE_HOST_DEVICE Index inputs_per_concept() const { return paired ? n * d : d; }
+  // Each graph saves (I - A^T)^-1 if it solves, and then dH/dA if it has the acyclicity term.
+  CVAE_HOST_DEVICE Index saved_per_graph() const { return (Index{solve} + Index{acyclicity}) * n * n; }
+  CVAE_HOST_DEVICE Index slope_offset() const { return solve ? n * n : 0; }
+};
+
+// Arrays are contiguous, of the problem's dtype, and null when their stage does not run.
+// `saved` is float32, or float64 for a float64 problem.
+struct Forward {
+  const void *A, *x, *w1, *b1, *w2, *b2;  // x is eps if the problem solves, else z
+  void *z, *y, *h, *saved;
+};
+
+struct Backward {
+  const void *A, *z, *w1, *b1, *w2, *saved, *grad_z, *grad_y, *grad_h;
+  void *grad_A, *grad_x, *grad_w1, *grad_b1, *grad_w2, *grad_b2;  // without a solve, grad_x may be null
+};
+
+}  // namespace cvae

@@ -1,0 +1,61 @@
+"""Labelled pictures, split for training and testing."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cvae_fast.data.scenes import Scene
+
+_BYTES_PER_CHUNK = 32 << 20
+
+
+@dataclass(frozen=True)
+class Split:
+    images: Tensor  # uint8 [N,C,H,W]
+    labels: Tensor  # float32 [N,n], NaN where unknown
+    # Lets go of the pages of `images` that have been read, if it is mapped from a file.
+    release: Callable[[], None] = field(default=lambda: None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        images = self.images.index_select(0, rows)
+        self.release()
+        return images, self.labels[rows]
+
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """At most `count` rows, always the same ones, spread at random."""
+        return self.take(torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:count].sort().values)
+
+    def chunks(self) -> Iterator[Tensor]:
+        for chunk in self.images.split(max(1, _BYTES_PER_CHUNK // self.images[0].numel())):
+            yield chunk
+            self.release()
+
+
+@dataclass(frozen=True)
+class Data:
+    concepts: list[str]
+    train: Split
+    test: Split
+    scene: Scene | None = None  # the simulator, for scoring only
+    origin: dict[str, Any] | None = None  # the arguments with which `load_data` reads it again
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        channels, height, width = self.train.images.shape[1:]
+        return channels, height, width
+
+
+def held_out_fifth(labels: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """The same rows on every call: a fifth of the labelled ones, and a fifth of the others."""
+    rows = np.random.default_rng(0).permutation(len(labels))
+    held_out = np.zeros(len(labels), dtype=bool)
+    held_out[rows[np.argsort(np.isnan(labels[rows]).all(1), kind="stable")][::5]] = True
+    return held_out

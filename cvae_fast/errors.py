@@ -1,0 +1,29 @@
+"""The errors that are about what the user gave us. The command line prints them as one line."""
+
+from collections.abc import Sequence
+
+_MOST_LISTED = 10
+
+
+class InputError(ValueError):
+    """Data, a name or an option cannot be used."""
+
+
+class TrainingError(RuntimeError):
+    """Training could not go on."""
+
+
+def listed(items: Sequence[str], separator: str = ", ") -> str:
+    rest = len(items) - _MOST_LISTED
+    return separator.join(items[:_MOST_LISTED]) + (f"{separator}and {rest} more" if rest > 0 else "")
+
+
+def raise_together(problems: Sequence[str]) -> None:
+    if problems:
+        raise InputError(listed(problems, "; "))
+
+
+def position_of(name: str, concepts: Sequence[str]) -> int:
+    if name not in concepts:
+        raise InputError(f"unknown concept {name!r}; the concepts are {', '.join(concepts)}")
+    return concepts.index(name)

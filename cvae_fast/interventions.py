@@ -1,0 +1,49 @@
+"""What a user asks to set, and what of a picture survives it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn.functional import max_pool2d
+
+from cvae_fast.errors import InputError, position_of
+
+Settings = Mapping[str, ArrayLike | Tensor]
+
+# A pixel whose drawing moves by this much, of 0..1, shows something else now.
+_REDRAWN = 0.1
+
+
+class Pictures(NamedTuple):
+    images: Tensor  # [B,C,H,W] in 0..1
+    values: Tensor  # [B,n] in the labels' units
+
+
+def settings_table(do: Settings, concepts: Sequence[str], count: int) -> Tensor:
+    """`[count,n]` with the values to set, and NaN elsewhere."""
+    table = torch.full((count, len(concepts)), torch.nan)
+    for name, value in do.items():
+        column = position_of(name, concepts)
+        try:
+            values = torch.as_tensor(value, dtype=torch.float32).flatten()
+        except (TypeError, ValueError):
+            raise InputError(f"the value for {name!r} must be a number or one for each image, got {value!r}") from None
+        if len(values) not in (1, count):
+            raise InputError(f"{name!r} needs one value or {count}, one for each image; got {len(values)}")
+        if not values.isfinite().all():
+            raise InputError(f"the value for {name!r} is not a finite number")
+        table[:, column] = values
+    return table
+
+
+def with_own_detail(images: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """`after`, plus what the decoder's drawing `before` missed of `images`, wherever the drawing has not changed.
+
+    That residue is the picture's own noise, which a counterfactual keeps. Beside a change it is dropped,
+    since it would be the ghost of an edge that has moved.
+    """
+    change = max_pool2d((after - before).abs_().amax(1, keepdim=True), 3, stride=1, padding=1)
+    kept = change.div_(_REDRAWN).square_().clamp_(max=30).neg_().exp_()
+    return after.addcmul_(images - before, kept).clamp_(0, 1)

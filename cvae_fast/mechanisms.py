@@ -1,0 +1,116 @@
+"""The structural model over the latents: how each concept follows from its parents, and the do-operation."""
+
+import math
+
+import networkx as nx
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from cvae_fast import ops
+from cvae_fast.graph import Graph
+from cvae_fast.layers import CausalLayer, MaskLayer
+from cvae_fast.units import Units
+
+_QUANTILES = 257
+_MOST_ROWS = 4096
+_LEAST_VARIANCE = 1e-5  # of a standardised label's noise
+
+
+class Mechanisms(nn.Module):
+    """zᵢ = gᵢ(A[:, i] ∘ z) + noiseᵢ on a DAG. For a binary concept gᵢ is a logit. Every z is `[B,n,d]`."""
+
+    variance: Tensor
+    noise_quantiles: Tensor
+
+    def __init__(self, graph: Graph, d: int) -> None:
+        super().__init__()
+        n = len(graph)
+        edges = torch.from_numpy(nx.to_numpy_array(graph, weight=None))
+        self.causal, self.mask, self.units = CausalLayer(n, edges), MaskLayer(n, d), Units(n)
+        self.d, self._depth = d, nx.dag_longest_path_length(graph, weight="")
+        self.register_buffer("variance", torch.ones(n, 1))
+        self.register_buffer("noise_quantiles", torch.zeros(_QUANTILES, n))
+
+    def block(self, eps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """z, the mask layer's output for it, and H(A)."""
+        return ops.causal_block(self.causal.A, eps, *self.mask.weights)
+
+    def forward(self, z: Tensor) -> Tensor:
+        return self.mask(self.causal.A, z)
+
+    def expected(self, outputs: Tensor) -> Tensor:
+        """ẑ, from the mask layer's output."""
+        return torch.where(self.units.binary[:, None], self.units.at_share(outputs.sigmoid()), outputs)
+
+    def label_loss(self, labels: Tensor) -> Tensor:
+        """l_u for standardised labels `[B,n]`: the negative log-likelihood of each, given its parents'."""
+        squares, surprise, _ = self._label_errors(labels)
+        return torch.where(self.units.binary[:, None], surprise, squares / (2 * self.variance)).mean((0, 2)).sum()
+
+    def intervene(self, z: Tensor, chosen: Tensor, values: Tensor) -> Tensor:
+        """Sets the `chosen` concepts `[B,n]` to `values` `[B,n]`, and carries the change to their descendants."""
+        before, chosen = self(z), chosen[..., None]
+        changed, result = chosen, torch.where(chosen, z + (values - z.mean(2))[..., None], z)
+        edges = self.causal.allowed.T.float()
+        for _ in range(self._depth):
+            changed = chosen | (edges @ changed.float() > 0)
+            result = torch.where(changed & ~chosen, self._with_same_noise(z, before, self(result)), result)
+        return result
+
+    def sample(self, uniform: Tensor, chosen: Tensor, values: Tensor) -> Tensor:
+        """z from uniform numbers `[B,n]`, through the noise seen in the labels, with the `chosen` concepts set."""
+        place = uniform * (_QUANTILES - 1)
+        below = place.long().clamp(max=_QUANTILES - 2)
+        noise = self.noise_quantiles.gather(0, below).lerp(self.noise_quantiles.gather(0, below + 1), place - below)
+        z = uniform.new_zeros(*uniform.shape, self.d)
+        for _ in range(self._depth + 1):
+            outputs = self(z)
+            coin = self.units.at_share((uniform[..., None] < outputs.mean(2, keepdim=True).sigmoid()).float())
+            z = torch.where(self.units.binary[:, None], coin, outputs + noise[..., None])
+            z = torch.where(chosen[..., None], values[..., None], z)
+        return z
+
+    def fit(self, labels: Tensor, generator: torch.Generator) -> None:
+        """Minimises l_u alone over the graph's edges, from A = 0, and records the noise that is left."""
+        rows = torch.randperm(len(labels), generator=generator)
+        labels = labels[rows[labels[rows].isnan().sum(1).argsort(stable=True)][:_MOST_ROWS]]
+        labels = labels[~labels.isnan().all(1)]
+        optimiser, steps = torch.optim.Adam(self.parameters(), betas=(0.9, 0.98), fused=True), 2500
+        for step in range(steps):
+            optimiser.param_groups[0]["lr"] = 0.03 * min(1, 1.3 * (1 - step / steps))
+            squares, surprise, usable = self._label_errors(labels[torch.randint(len(labels), (256,), generator=generator)])
+            counts = usable.sum(0).clamp(min=1)
+            gaussian = 0.5 * (squares.sum(0) / counts + _LEAST_VARIANCE).log()
+            loss = torch.where(self.units.binary[:, None], surprise.sum(0) / counts, gaussian).mean(1).sum()
+            # A standard normal prior, which keeps a few labels from being fitted by a wild curve.
+            prior = sum(x.square().sum() for x in (self.causal.weight, self.mask.w1, self.mask.w2)) / (2 * len(labels))
+            optimiser.zero_grad()
+            (loss + prior).backward()
+            optimiser.step()
+        with torch.no_grad():
+            z = self._spread(labels)
+            usable = self._label_errors(labels)[2]
+            noise = (z - self.expected(self(z))).mean(2).where(usable[..., 0], math.nan)
+            self.variance.copy_(noise.square().nanmean(0).nan_to_num(1)[:, None] + _LEAST_VARIANCE)
+            self.noise_quantiles.copy_(noise.nanquantile(torch.linspace(0, 1, _QUANTILES), dim=0).nan_to_num())
+
+    def _spread(self, labels: Tensor) -> Tensor:
+        return labels.nan_to_num()[..., None].expand(-1, -1, self.d)
+
+    def _label_errors(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Squared errors and cross-entropies, zero unless the label and its parents' are known; and where they are."""
+        z, unknown = self._spread(labels), labels.isnan()
+        usable = (~unknown & (unknown.float() @ self.causal.allowed.float() == 0))[..., None]
+        outputs = self(z)
+        surprise = binary_cross_entropy_with_logits(outputs, self.units.share_of(z).clamp(0, 1), reduction="none")
+        return (outputs - z).square() * usable, surprise * usable, usable
+
+    def _with_same_noise(self, z: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        """z once its mechanism's output has moved. A binary concept is on when a uniform noise lies below
+        its probability, and becomes the chance of that given what it was."""
+        was_on = self.units.share_of(z).clamp(0, 1)
+        stays_on = (nn.functional.logsigmoid(after) - nn.functional.logsigmoid(before)).clamp(max=0).exp()
+        stays_off = (nn.functional.logsigmoid(-after) - nn.functional.logsigmoid(-before)).clamp(max=0).exp()
+        binary = self.units.at_share(was_on * stays_on + (1 - was_on) * (1 - stays_off))
+        return torch.where(self.units.binary[:, None], binary, z + after - before)

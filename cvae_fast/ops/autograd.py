@@ -1,0 +1,110 @@
+"""The kernels as autograd nodes: a light one for eager mode, and registered operators for tracing.
+
+At the paper's sizes a registered operator's dispatch costs more than the kernel, so eager mode avoids it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvae_fast.ops.plan import Allocator, Plan, plan_for
+from cvae_fast.ops.problem import OPERATORS, Operator, describe
+
+
+def _differentiable_gradients(
+    operator: Operator, inputs: Sequence[Tensor], scale: float | None, grads: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Gradients that can be differentiated again, which the kernels' cannot: those of the definition."""
+    # Views keep apart two arguments that are one tensor, or of which one was computed from the other.
+    views = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+    found = torch.autograd.grad(operator.by_definition(views, scale), views, grads, create_graph=True)
+    return [grad if x.requires_grad else None for grad, x in zip(found, inputs, strict=True)]
+
+
+class CausalKernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> tuple[Tensor, ...]:
+        z, y, h, saved = plan.forward(inputs)
+        ctx.plan = plan
+        ctx.save_for_backward(z, saved, *inputs)
+        return tuple([output for output in (z, y, h) if output is not None])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        plan = ctx.plan
+        z, saved, *inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, *_differentiable_gradients(plan.operator, inputs, plan.scale, grads)
+        return None, *plan.backward(inputs, z, saved, grads, len(inputs) > 1 and ctx.needs_input_grad[2])
+
+
+# Function.apply only adds support for torch.func, which never gets here, and costs a microsecond or two.
+apply_eagerly = super(torch.autograd.Function, CausalKernel).apply  # type: ignore[misc]
+
+
+def _plan(operator: Operator, inputs: Sequence[Tensor], scale: float | None, backend: str) -> Plan:
+    return plan_for(operator, scale, backend, *[(x.shape, x.dtype, x.device) for x in inputs])
+
+
+def _dense_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x.contiguous())
+
+
+_library = torch.library.Library("cvae_fast", "DEF")
+_library.define(
+    "backward(str operator, Tensor[] inputs, Tensor? z, Tensor? saved, Tensor[] grads, float? scale, str backend)"
+    " -> Tensor[]"
+)
+
+
+def _backward(
+    name: str,
+    inputs: list[Tensor],
+    z: Tensor | None,
+    saved: Tensor | None,
+    grads: list[Tensor],
+    scale: float | None,
+    backend: str,
+) -> list[Tensor | None]:
+    return list(_plan(OPERATORS[name], inputs, scale, backend).backward(inputs, z, saved, grads, needs_x=True))
+
+
+_library.impl("backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("cvae_fast::backward", lambda _, inputs, *rest: [*map(_dense_like, inputs)], lib=_library)
+
+
+def _register(operator: Operator) -> None:
+    """Defines `torch.ops.cvae_fast.<name>`. It returns the operator's outputs, then what backward needs."""
+    count, outputs = len(operator.arguments), operator.solve + operator.mix + operator.acyclicity
+    tensors = ", ".join(f"Tensor {name}" for name in operator.arguments)
+    _library.define(f'{operator.name}({tensors}, *, float? scale=None, str backend="auto") -> Tensor[]')
+
+    def forward(*inputs: Tensor, scale: float | None = None, backend: str = "auto") -> list[Tensor]:
+        return [x for x in _plan(operator, inputs, scale, backend).forward(inputs) if x is not None]
+
+    def fake(*inputs: Tensor, scale: float | None = None, backend: str = "auto") -> list[Tensor]:
+        batch = inputs[1].contiguous() if count > 1 else None
+        return [x for x in Allocator(describe(operator, inputs, scale)).results(inputs[0], batch) if x is not None]
+
+    def setup_context(ctx: Any, inputs: Sequence[Tensor], keyword_only_inputs: Any, output: list[Tensor]) -> None:
+        ctx.options = keyword_only_inputs["scale"], keyword_only_inputs["backend"]
+        ctx.mark_non_differentiable(*output[outputs:])
+        saved = output[-1] if len(output) > outputs else None
+        ctx.save_for_backward(output[0] if operator.solve else None, saved, *inputs)
+
+    def backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+        z, saved, *inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return tuple(_differentiable_gradients(operator, inputs, ctx.options[0], grads[:outputs]))
+        return tuple(torch.ops.cvae_fast.backward(operator.name, inputs, z, saved, grads[:outputs], *ctx.options))
+
+    name = f"cvae_fast::{operator.name}"
+    _library.impl(operator.name, forward, "CompositeExplicitAutograd")
+    torch.library.register_fake(name, fake, lib=_library)
+    torch.library.register_autograd(name, backward, setup_context=setup_context, lib=_library)
+
+
+for _operator in OPERATORS.values():
+    _register(_operator)

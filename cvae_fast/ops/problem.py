@@ -1,0 +1,117 @@
+"""What each operator takes, and the check that turns its arguments into the sizes of one call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cvae_fast.ops import reference
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """An operator is a choice among three stages, which give z, y and h in that order."""
+
+    name: str
+    arguments: tuple[str, ...]
+    definition: Callable[..., Any]
+    solve: bool = False
+    mix: bool = False
+    acyclicity: bool = False
+
+    def by_definition(self, tensors: Sequence[Tensor], scale: float | None) -> tuple[Tensor, ...]:
+        """The reference's outputs, computed in float32 or better even under autocast."""
+        A = tensors[0]
+        widened = [tensor.to(compute_dtype(A.dtype)) for tensor in tensors]
+        with torch.autocast(A.device.type if A.device.type != "meta" else "cpu", enabled=False):
+            outputs = self.definition(*widened, scale) if self.acyclicity else self.definition(*widened)
+        return tuple(output.to(A.dtype) for output in (outputs if isinstance(outputs, tuple) else [outputs]))
+
+
+_WEIGHTS = ("w1", "b1", "w2", "b2")
+CAUSAL_SOLVE = Operator("causal_solve", ("A", "eps"), reference.causal_solve, solve=True)
+ACYCLICITY = Operator("acyclicity", ("A",), reference.acyclicity, acyclicity=True)
+MASKED_MIX = Operator("masked_mix", ("A", "z", *_WEIGHTS), reference.masked_mix, mix=True)
+CAUSAL_BLOCK = Operator("causal_block", ("A", "eps", *_WEIGHTS), reference.causal_block, True, True, True)
+OPERATORS = {operator.name: operator for operator in (CAUSAL_SOLVE, ACYCLICITY, MASKED_MIX, CAUSAL_BLOCK)}
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Problem(NamedTuple):
+    """One call's stages and sizes. A size that the operator does not have is zero."""
+
+    solve: bool
+    mix: bool
+    acyclicity: bool
+    leading: tuple[int, ...]  # (G,), or () without that axis
+    batch: int
+    n: int
+    d: int
+    hidden: int
+    d_out: int
+    paired: bool  # w1 is [n,n,d,H], not [n,1,d,H]
+    dtype: torch.dtype
+    device: torch.device
+    scale: float
+
+    @property
+    def graphs(self) -> int:
+        return self.leading[0] if self.leading else 1
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return (*self.leading, self.batch, self.n, self.d_out)
+
+    @property
+    def saved_shape(self) -> tuple[int, ...]:
+        """Forward keeps (I - Aᵀ)⁻¹ if it solves, and then dH/dA if it has the acyclicity term."""
+        return (self.graphs, self.solve + self.acyclicity, self.n, self.n)
+
+
+def describe(operator: Operator, arguments: Sequence[Layout | Tensor], scale: float | None) -> Problem:
+    """Checks the arguments' shapes, dtypes and devices, and names the first that is wrong."""
+    A = arguments[0]
+    if A.dtype not in DTYPES:
+        raise TypeError(f"{operator.name}: A must be float32, float64, bfloat16 or float16, got {A.dtype}")
+    if len(A.shape) not in (2, 3) or A.shape[-1] != A.shape[-2] or A.shape[-1] == 0:
+        raise ValueError(f"{operator.name}: A must have shape [n, n] or [G, n, n] with n >= 1, got {list(A.shape)}")
+    if scale is not None and not isinstance(scale, (int, float, torch.SymFloat)):
+        raise TypeError(f"{operator.name}: scale must be a number or None, got {type(scale).__name__}")
+    leading, n = tuple(A.shape[:-2]), A.shape[-1]
+    sizes = {"n": n, "G": A.shape[0]}
+    paired = operator.mix and tuple(arguments[2].shape[-3:-2]) != (1,)
+    w1_axes = ("n", "n or 1", "d", "H")
+    sizes["n or 1"] = n if paired else 1
+    axes_of = (("B", "n", "d"), w1_axes, ("n", "H"), ("n", "H", "d_out"), ("n", "d_out"))
+    for name, argument, own_axes in zip(operator.arguments[1:], arguments[1:], axes_of, strict=False):
+        if argument.dtype != A.dtype:
+            raise TypeError(f"{operator.name}: {name} must have A's dtype, {A.dtype}, got {argument.dtype}")
+        if argument.device != A.device:
+            raise ValueError(f"{operator.name}: {name} must be on A's device, {A.device}, got {argument.device}")
+        axes, shape = ("G",) * len(leading) + own_axes, argument.shape
+        found = dict(zip(axes, shape, strict=False))
+        if len(shape) != len(axes) or any(sizes.get(axis, size) != size for axis, size in found.items()):
+            known = ", ".join(f"{axis} = {sizes[axis]}" for axis in axes if axis in sizes and axis != "n or 1")
+            raise ValueError(
+                f"{operator.name}: {name} must have shape [{', '.join(axes)}] with {known}, got {list(shape)}"
+            )
+        if any(size == 0 for axis, size in found.items() if axis not in ("G", "B")):
+            raise ValueError(f"{operator.name}: only G and B may be 0, but {name} has shape {list(shape)}")
+        sizes.update(found)
+    batch, d, hidden, d_out = (sizes.get(axis, 0) for axis in ("B", "d", "H", "d_out"))
+    stages = operator.solve, operator.mix, operator.acyclicity
+    c = 1 / n if scale is None else scale
+    return Problem(*stages, leading, batch, n, d, hidden, d_out, paired, A.dtype, A.device, c)

@@ -1,0 +1,40 @@
+"""The operators in plain torch. These definitions are what every kernel is checked against."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import elu
+
+
+def causal_solve(A: Tensor, eps: Tensor) -> Tensor:
+    identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)
+    by_concept = eps.transpose(-3, -2)
+    z = torch.linalg.solve_ex(identity - A.mT, by_concept.flatten(-2)).result
+    return z.reshape(by_concept.shape).transpose(-3, -2)
+
+
+def acyclicity(A: Tensor, scale: float | None = None) -> Tensor:
+    n = A.shape[-1]
+    # Powers are held as their excess over I, so that nothing cancels near zero: (I+P)(I+Q) - I = P + Q + PQ.
+    base = excess = A * A * (1 / n if scale is None else scale)
+    for bit in f"{int(n):b}"[1:]:
+        excess = 2 * excess + excess @ excess
+        if bit == "1":
+            excess = excess + base + excess @ base
+    return excess.diagonal(dim1=-2, dim2=-1).sum(-1)
+
+
+def masked_mix(A: Tensor, z: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    if w1.shape[-3] == 1:
+        summed = torch.einsum("...ji,...bjd->...bid", A, z)
+        before = torch.einsum("...bid,...idh->...bih", summed, w1.squeeze(-3))
+    else:
+        before = torch.einsum("...bjd,...ijdh->...bih", z, A.mT[..., None, None] * w1)
+    hidden = elu(before + b1.unsqueeze(-3))
+    return torch.einsum("...bih,...iho->...bio", hidden, w2) + b2.unsqueeze(-3)
+
+
+def causal_block(
+    A: Tensor, eps: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, scale: float | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    z = causal_solve(A, eps)
+    return z, masked_mix(A, z, w1, b1, w2, b2), acyclicity(A, scale)

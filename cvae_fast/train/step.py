@@ -1,0 +1,69 @@
+"""One optimiser step, for any model, on any device."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from cvae_fast.concept_model import ConceptModel, Recipe
+from cvae_fast.data.images import as_floats
+from cvae_fast.profiling import span
+
+_WARM_UP, _DECAY = 0.015, 0.6  # shares of training
+_EAGER_STEPS = 3  # before capture, for the libraries and the optimiser to set themselves up
+
+
+class Step:
+    """Call it with images, labels, noise and progress on the device. It returns the terms named by `names`."""
+
+    def __init__(self, model: ConceptModel, recipe: Recipe, mixed_precision: bool, distributed: bool = False) -> None:
+        self.names: list[str] = []
+        self._recipe, device = recipe, model.device
+        self._peaks = torch.tensor([group["lr"] for group in recipe.groups], device=device)
+        # Each group's rate is a view of one tensor, which a captured step can change.
+        self._rates = self._peaks.clone()
+        groups = [group | {"lr": rate} for group, rate in zip(recipe.groups, self._rates, strict=True)]
+        on_gpu = device.type == "cuda"
+        self.optimiser = torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True, capturable=on_gpu)
+        self._model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if distributed else model
+        self._autocast = partial(torch.autocast, device.type, torch.bfloat16, mixed_precision, cache_enabled=False)
+
+    def __call__(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> Tensor:
+        with span("forward"), self._autocast():
+            terms = self._model(as_floats(images), labels, noise, progress)
+            self.names, values = list(terms), torch.stack([term.float() for term in terms.values()])
+        with span("backward"):
+            self.optimiser.zero_grad()
+            values.sum().backward()
+        with span("optimiser"):
+            if not self._recipe.constant_rate:
+                share = torch.minimum(progress / _WARM_UP + 0.01, (1 - progress) / _DECAY).clamp(max=1)
+                torch.mul(self._peaks, share, out=self._rates)
+            self.optimiser.step()
+        return values.detach()
+
+
+class Captured:
+    """Runs a function eagerly a few times, then records it as a CUDA graph and replays that."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function, self._calls = function, 0
+        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        self._calls += 1
+        if self._calls <= _EAGER_STEPS:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                result = self._function(*inputs)
+            torch.cuda.current_stream().wait_stream(self._stream)
+            return result
+        if self._calls == _EAGER_STEPS + 1:
+            self._inputs = [x.clone() for x in inputs]
+            with torch.cuda.graph(self._graph, stream=self._stream):
+                self._result = self._function(*self._inputs)
+        for recorded, x in zip(self._inputs, inputs, strict=True):
+            recorded.copy_(x)
+        self._graph.replay()
+        return self._result

@@ -1,0 +1,34 @@
+"""Builds the compiled module with CMake and ninja. Everything else is in pyproject.toml."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+        settings = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": output,
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+        }
+        flags = [f"-D{name}={value}" for name, value in settings.items()] + shlex.split(os.getenv("CMAKE_ARGS", ""))
+        # --fresh, because an earlier cache names build tools from an isolated environment that is gone.
+        subprocess.run(["cmake", "--fresh", "-G", "Ninja", "-S", ".", "-B", self.build_temp, *flags], check=True)
+        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+
+
+setup(
+    packages=[*find_packages(include=["cvae_fast*"]), *find_packages("kernels")],
+    package_dir={"cvae_fast": "cvae_fast", "cvae_fast_kernels": "kernels/cvae_fast_kernels"},
+    ext_modules=[Extension("cvae_fast._native", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)

@@ -1,0 +1,140 @@
+"""Values and gradients against the definition in float64."""
+
+import math
+
+import pytest
+import torch
+
+from bench import accuracy
+from bench.cases import PAPER, Shape
+
+SMALL_SHAPES = [
+    PAPER,
+    Shape(64, 4, 4, 32, paired=False),
+    Shape(1, 1, 1, 1),
+    Shape(0, 3, 2, 5),
+    Shape(0, 3, 2, 5, paired=False),
+    Shape(2, 2, 3, 4, G=0),
+    Shape(3, 5, 3, 7, paired=False, G=2, d_out=6),
+    Shape(19, 2, 1, 16, G=3, d_out=2),
+    Shape(35, 7, 5, 9, G=1, d_out=1),
+    Shape(5, 3, 37, 70),
+    Shape(9, 18, 2, 3),
+    Shape(6, 32, 1, 4, paired=False),
+    Shape(2, 35, 3, 5),
+    Shape(3, 70, 2, 4, paired=False),
+]
+# These reach blocking, several tiles and each way of sharing work among threads.
+LARGE_SHAPES = [
+    Shape(4099, 3, 2, 16),
+    Shape(1030, 9, 17, 130, paired=False),
+    Shape(70, 40, 5, 33, G=3, d_out=2),
+    Shape(131, 17, 1, 16, G=9),
+    Shape(5, 150, 3, 16, paired=False),
+    Shape(1, 32, 64, 128),
+    Shape(300, 30, 4, 32),
+    Shape(33, 257, 1, 8),
+]
+
+
+@pytest.mark.parametrize("shape", SMALL_SHAPES, ids=str)
+def test_small_shapes(target, name, shape):
+    target.check(name, target.arguments(name, shape))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", LARGE_SHAPES, ids=str)
+def test_large_shapes(target, name, shape, dtype):
+    target.check(name, target.arguments(name, shape, dtype))
+
+
+@pytest.mark.large
+def test_a_thousand_concepts(target):
+    target.check("causal_block", target.arguments("causal_block", Shape(4, 1024, 2, 4, paired=False)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [Shape(20, 4, 4, 32), Shape(7, 5, 3, 7, paired=False, G=2)], ids=str)
+def test_other_dtypes(target, name, shape, dtype):
+    target.check(name, target.arguments(name, shape, dtype))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("threads", [1, 3, 7])
+@pytest.mark.parametrize("shape", LARGE_SHAPES[:5], ids=str)
+def test_thread_counts(kernel_target, shape, threads):
+    inputs, before = kernel_target.arguments("causal_block", shape), torch.get_num_threads()
+
+    def with_threads(*tensors):
+        torch.set_num_threads(threads)
+        return kernel_target.operator("causal_block")(*tensors)
+
+    try:
+        kernel_target.check("causal_block", inputs, with_threads)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_mixing_follows_its_formula(target):
+    A, z, w1, b1, w2, b2 = target.arguments("masked_mix", Shape(5, 3, 2, 4))
+    hidden = [torch.nn.functional.elu(sum(A[j, i] * z[:, j] @ w1[i, j] for j in range(3)) + b1[i]) for i in range(3)]
+    expected = torch.stack([hidden[i] @ w2[i] + b2[i] for i in range(3)], dim=1)
+    torch.testing.assert_close(target.operator("masked_mix")(A, z, w1, b1, w2, b2), expected)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 6, 12])
+@pytest.mark.parametrize("scale", [None, 1.0, 0.3])
+def test_acyclicity_follows_its_formula(target, n, scale):
+    (A,) = target.arguments("acyclicity", Shape(0, n, 1, 1))
+
+    def formula(A):
+        return torch.matrix_power(torch.eye(n, device=A.device) + (scale or 1 / n) * A * A, n).trace() - n
+
+    found = accuracy.outputs_and_gradients(lambda A: target.operator("acyclicity")(A, scale), [A])
+    accuracy.assert_close(found, accuracy.outputs_and_gradients(formula, accuracy.in_float64([A])), torch.float32)
+
+
+def test_a_faint_cycle_keeps_its_relative_accuracy(target):
+    A = torch.zeros(4, 4, device=target.device)
+    A[0, 1] = A[1, 0] = 0.02
+    assert target.operator("acyclicity")(A).item() == pytest.approx(1.2e-7, rel=1e-5)
+
+
+@pytest.mark.parametrize("n", [2, 5, 20, 40])
+def test_the_solve_pivots(target, n):
+    A, eps = target.arguments("causal_solve", Shape(3, n, 2, 1))
+    # I - A^T is nearly a cyclic shift, with exact zeros on its diagonal.
+    A = (0.1 * A + torch.eye(n, device=A.device).roll(1, 0)).detach().fill_diagonal_(1)
+    target.check("causal_solve", [A.requires_grad_(), eps])
+
+
+def test_a_singular_system_is_not_finite(target):
+    A = torch.tensor([[0.0, 1.0], [1.0, 0.0]], device=target.device)
+    assert not target.operator("causal_solve")(A, torch.ones(3, 2, 2, device=target.device)).isfinite().any()
+
+
+def test_nan_stays_in_its_own_sample(target):
+    A, eps, *weights = target.arguments("causal_block", Shape(6, 3, 2, 4))
+    eps.detach()[4, 1, 0] = math.nan
+    _, y, _ = target.operator("causal_block")(A, eps, *weights)
+    assert y.isnan().flatten(1).any(1).tolist() == [False, False, False, False, True, False]
+
+
+def test_elu_over_its_whole_range(target):
+    z = torch.tensor([-1e30, -100, -20, -3, -0.35, -1e-3, -1e-9, 0, 1e-9, 2, 1e30], device=target.device)
+    ones, zeros = z.new_ones, z.new_zeros
+    y = target.operator("masked_mix")(
+        ones(1, 1), z[:, None, None], ones(1, 1, 1, 1), zeros(1, 1), ones(1, 1, 1), zeros(1, 1)
+    )
+    torch.testing.assert_close(y.flatten(), torch.nn.functional.elu(z), rtol=2e-6, atol=0)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_number_converts_as_in_torch(target, dtype):
+    eps = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=target.device).view(dtype)
+    if dtype == torch.bfloat16:  # its subnormals are float32's too, which the kernels may flush
+        eps = eps[~(eps.abs() < 1e-37)]
+    z = target.operator("causal_solve")(eps.new_full((1, 1), 0.25), eps[:, None, None])
+    torch.testing.assert_close(z.flatten(), (eps.float() / 0.75).to(dtype), rtol=0, atol=0, equal_nan=True)
