@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from cvae_fast.data.dataset import Data, Split
 from cvae_fast.data.images import Images, ImageShape, as_batch, as_floats
 from cvae_fast.errors import InputError
 from cvae_fast.graph import Graph
@@ -33,8 +34,19 @@ class Recipe:
     constant_rate: bool = False  # otherwise the rates warm up, and later fall to zero
 
 
+class Options(NamedTuple):
+    """What the user may choose of a model. None leaves it to the method."""
+
+    d: int | None = None
+    extra: int = 16
+    encoder: nn.Module | None = None
+    decoder: nn.Module | None = None
+
+
 class ConceptModel(nn.Module, ABC):
     """Results come back on the CPU, wherever the model is."""
+
+    architecture: Any  # a dataclass, which is saved with the weights
 
     def __init__(self, graph: Graph, image_shape: ImageShape) -> None:
         super().__init__()
@@ -79,6 +91,21 @@ class ConceptModel(nn.Module, ABC):
             pictures.copy_(self.draw(latents))
             self._complete(table, latents)
         return result
+
+    @classmethod
+    @abstractmethod
+    def for_data(cls, data: Data, learn_graph: Callable[[], Graph], options: Options) -> Self:
+        """A model that is ready to train, drawn from torch's global generator."""
+
+    @classmethod
+    @abstractmethod
+    def from_config(
+        cls, graph: Graph, architecture: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
+    ) -> Self:
+        """A model that is ready for its saved weights."""
+
+    def finish(self, split: Split) -> None:
+        """Whatever is left to do after the last training step."""
 
     @property
     @abstractmethod

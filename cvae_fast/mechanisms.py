@@ -13,6 +13,8 @@ from cvae_fast.layers import CausalLayer, MaskLayer
 from cvae_fast.units import Units
 
 _QUANTILES = 257
+_LITTLE_NOISE = 0.02
+_FLOOR = 0.03
 _MOST_ROWS = 4096
 _LEAST_VARIANCE = 1e-5  # of a standardised label's noise
 
@@ -43,6 +45,11 @@ class Mechanisms(nn.Module):
         """ẑ, from the mask layer's output."""
         return torch.where(self.units.binary[:, None], self.units.at_share(outputs.sigmoid()), outputs)
 
+    def redundancy(self) -> Tensor:
+        """`[n]`, up to 1: how far the others can stand in for a concept, as in a mechanism with little noise."""
+        determined = 1 / (1 + self.variance[:, 0] / _LITTLE_NOISE)
+        return torch.maximum(determined, (self.causal.allowed * determined).amax(1)).clamp(min=_FLOOR)
+
     def label_loss(self, labels: Tensor) -> Tensor:
         """l_u for standardised labels `[B,n]`: the negative log-likelihood of each, given its parents'."""
         squares, surprise, _ = self._label_errors(labels)
@@ -71,15 +78,15 @@ class Mechanisms(nn.Module):
             z = torch.where(chosen[..., None], values[..., None], z)
         return z
 
-    def fit(self, labels: Tensor, generator: torch.Generator) -> None:
+    def fit(self, labels: Tensor) -> None:
         """Minimises l_u alone over the graph's edges, from A = 0, and records the noise that is left."""
-        rows = torch.randperm(len(labels), generator=generator)
+        rows = torch.randperm(len(labels))
         labels = labels[rows[labels[rows].isnan().sum(1).argsort(stable=True)][:_MOST_ROWS]]
         labels = labels[~labels.isnan().all(1)]
         optimiser, steps = torch.optim.Adam(self.parameters(), betas=(0.9, 0.98), fused=True), 2500
         for step in range(steps):
             optimiser.param_groups[0]["lr"] = 0.03 * min(1, 1.3 * (1 - step / steps))
-            squares, surprise, usable = self._label_errors(labels[torch.randint(len(labels), (256,), generator=generator)])
+            squares, surprise, usable = self._label_errors(labels[torch.randint(len(labels), (256,))])
             counts = usable.sum(0).clamp(min=1)
             gaussian = 0.5 * (squares.sum(0) / counts + _LEAST_VARIANCE).log()
             loss = torch.where(self.units.binary[:, None], surprise.sum(0) / counts, gaussian).mean(1).sum()

@@ -1,23 +1,32 @@
 """CausalVAE and its loss."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import networkx as nx
 import torch
 from torch import Tensor, nn
 
-from cvae_fast.concept_model import ConceptModel, Latents, Recipe
+from cvae_fast.concept_model import ConceptModel, Latents, Options, Recipe
+from cvae_fast.data.dataset import Data
+from cvae_fast.data.images import as_floats
+from cvae_fast.errors import InputError
 from cvae_fast.graph import Graph
 from cvae_fast.mechanisms import Mechanisms
 from cvae_fast.nets import ConvEncoder, Decoder, ModuleDecoder, PatchDecoder
+from cvae_fast.nets.decoder import PatchGrid
 from cvae_fast.units import Units
 
 # α, β and γ of the objective. The other terms weigh 1.
 LOSS_WEIGHTS = {"acyclicity": 1.0, "label": 1.0, "mask": 0.1}
-_LEAKAGE = 20.0
-_EXTRA = 4.0
+_LEAKAGE = 10.0
+_EXTRAS_WAIT = 0.5
 _DREAM = 1.0
+_SUPERVISION = 20.0
+_START = 0.15
+_CALIBRATION_PIXELS = 1 << 24
 _REHEARSED_ONE_IN = 4
 
 
@@ -54,34 +63,51 @@ class CausalVAE(ConceptModel):
         self.latents = n * architecture.d + extra
         self.encoder = ConvEncoder(shape) if encoder is None else encoder
         self.decoder: Decoder = (
-            PatchDecoder(shape, self.latents, architecture.patches) if decoder is None else ModuleDecoder(decoder, shape)
+            PatchDecoder(shape, n * architecture.d, extra, architecture.patches) if decoder is None else ModuleDecoder(decoder, shape)
         )
         with torch.no_grad():  # also gives lazy modules their sizes
             features = self.encoder.eval()(torch.zeros(2, *shape))[0].numel()
             self.decoder.eval()(torch.zeros(2, self.latents))
         self.head = nn.Linear(features, 2 * self.latents)
+        for parameter in self.head.parameters():
+            parameter.data.mul_(0.1)
         self.mechanisms = Mechanisms(graph, architecture.d)
-        # The deviation of p(z|u) for real pictures and for rehearsed ones, as logarithms.
-        self.prior_log_deviation = nn.Parameter(torch.zeros(2, n, 1))
-        self.leak_detector = nn.Sequential(nn.Linear(n, 32), nn.ELU(), nn.Linear(32, max(extra, 1)))
+        self.prior_log_deviation = nn.Parameter(torch.zeros(n, 1))  # of p(z|u)
         self.train()
 
     @property
     def units(self) -> Units:
         return self.mechanisms.units
 
-    def calibrate(self, images: Tensor, labels: Tensor) -> None:
-        """Takes scales from a sample of pictures in 0..1 and from all the labels, before training."""
-        self.units.calibrate(labels)
-        if isinstance(self.encoder, ConvEncoder):
-            self.encoder.calibrate(images)
-        if isinstance(self.decoder, PatchDecoder):
-            # Where a cause and its effect would both do, the patch shows the effect, so causes cost more.
-            # The extra latents cost most: they are for what no concept explains.
-            layers = list(nx.topological_generations(self.graph.reverse()))
-            price = {name: 2 ** (height / max(1, len(layers) - 1)) for height, names in enumerate(layers) for name in names}
-            concepts = [price[name] for name in self.concepts for _ in range(self.architecture.d)]
-            self.decoder.calibrate(images, torch.tensor(concepts + [_EXTRA] * self.architecture.extra))
+    @classmethod
+    def for_data(cls, data: Data, learn_graph: Callable[[], Graph], options: Options) -> Self:
+        graph, patches = learn_graph(), PatchGrid(data.image_shape).varying(data.train.chunks())
+        if not patches:
+            raise InputError("all the training images are the same")
+        architecture = Architecture(data.image_shape, patches, options.d or 1, options.extra)
+        model = cls(graph, architecture, options.encoder, options.decoder).cpu()
+        model.units.calibrate(data.train.labels)
+        model.mechanisms.fit(model.units.standardise(data.train.labels))
+        sample = as_floats(data.train.sample(min(1024, _CALIBRATION_PIXELS // math.prod(data.image_shape)))[0])
+        if isinstance(model.encoder, ConvEncoder):
+            model.encoder.calibrate(sample)
+        if isinstance(model.decoder, PatchDecoder):
+            model.decoder.calibrate(sample, model._surcharges())
+        return model
+
+    @classmethod
+    def from_config(
+        cls, graph: Graph, architecture: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
+    ) -> Self:
+        return cls(graph, Architecture(**architecture | {"image_shape": tuple(architecture["image_shape"])}), encoder, decoder)
+
+    def _surcharges(self) -> Tensor:
+        """What each latent costs the decoder to read. Where a cause and its effect would both do, a patch
+        shows the effect, so causes cost up to double."""
+        layers = list(nx.topological_generations(self.graph.reverse()))
+        height = {name: level / max(1, len(layers) - 1) for level, names in enumerate(layers) for name in names}
+        surcharges = 2 ** torch.tensor([height[name] for name in self.concepts]) * self.mechanisms.redundancy()
+        return surcharges.repeat_interleave(self.architecture.d)
 
     def posterior(self, images: Tensor) -> Posterior:
         n, d, extra = len(self.concepts), self.architecture.d, self.architecture.extra
@@ -89,12 +115,12 @@ class CausalVAE(ConceptModel):
         with torch.autocast(images.device.type, enabled=False):
             eps, eps_log, mean, log = self.head(features.float()).split([n * d, n * d, extra, extra], dim=1)
         # Relative to the prior's deviation, which falls by orders of magnitude as training goes on.
-        eps_log = eps_log.unflatten(1, (n, d)).tanh() + self.prior_log_deviation[0].detach()
-        return Posterior(eps.unflatten(1, (n, d)), eps_log, mean, log.clamp(-8, 2))
+        eps_log = eps_log.unflatten(1, (n, d)).tanh() + self.prior_log_deviation.detach()
+        return Posterior(eps.unflatten(1, (n, d)), eps_log, mean, (log - 2).clamp(-8, 2))
 
     @property
     def noise_size(self) -> int:
-        return 2 * self.latents + 2 * len(self.concepts)
+        return self.latents + len(self.concepts) * (self.architecture.d + 2)
 
     def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
         """The terms of the objective, weighted, as batch means.
@@ -103,7 +129,7 @@ class CausalVAE(ConceptModel):
         `[B,noise_size]`; `progress` runs from 0 to 1 over training.
         """
         n, d, extra = len(self.concepts), self.architecture.d, self.architecture.extra
-        eps_noise, extra_noise, gate_noise, do_noise = noise.split([n * d, extra, self.latents, 2 * n], dim=1)
+        eps_noise, extra_noise, gate_noise, do_noise = noise.split([n * d, extra, n * d, 2 * n], dim=1)
         u = self.units.standardise(labels)
         known, centre = ~u.isnan()[..., None], u.nan_to_num()[..., None]
 
@@ -111,33 +137,32 @@ class CausalVAE(ConceptModel):
         eps = q.eps + q.eps_log_deviation.exp() * eps_noise.unflatten(1, (n, d))
         both, outputs, acyclicity = self.mechanisms.block(torch.cat([q.eps, eps]))
         (z_mean, z), z_hat = both.chunk(2), self.mechanisms.expected(outputs[: len(eps)])
-        others = q.extra + q.extra_log_deviation.exp() * extra_noise
+        # Where concepts can stand in for each other, the extra latents wait until the decoder has chosen
+        # among them, or they would stand in for all.
+        extras_on = _ramp(progress, _EXTRAS_WAIT * self.mechanisms.redundancy().max())
+        others = extras_on * (q.extra + q.extra_log_deviation.exp() * extra_noise)
 
         # The decoder reads a concept's label where there is one: the encoder's errors differ from concept to
         # concept, and would otherwise decide which concepts the decoder trusts.
         read = torch.where(known, z - z.mean(2, keepdim=True) + centre, z)
         terms = self.decoder.losses(torch.cat([read.flatten(1), others], 1), images, gate_noise, progress)
 
-        terms["kl_eps"] = _kl_to_standard(q.eps, q.eps_log_deviation) + _kl_to_standard(q.extra, q.extra_log_deviation)
+        terms["kl_eps"] = _kl_to_standard(q.eps, q.eps_log_deviation)
+        terms["kl_extra"] = extras_on * _kl_to_standard(q.extra, q.extra_log_deviation)
         # det(I − Aᵀ) = 1 on a DAG, so q(z|x) has the entropy of q(ε|x). The prior's deviation is fitted to
         # the error of q's mean, and q's own spread then follows it.
-        log_deviation = self.prior_log_deviation[0]
+        log_deviation = self.prior_log_deviation
         spread = 0.5 * ((z - z_mean) / log_deviation.detach().exp()).square() - q.eps_log_deviation
-        terms["kl_z"] = _mean_total(known * (_gaussian_loss(z_mean - centre, log_deviation) + spread - 0.5))
+        terms["kl_z"] = _mean_total(known * (_SUPERVISION * _gaussian_loss(z_mean - centre, log_deviation) + spread - 0.5))
         tolerance = self.mechanisms.variance + (2 * log_deviation.detach()).exp()
         terms["mask"] = _mean_total((z_mean - z_hat).square() / (2 * tolerance))
         terms["label"] = self.mechanisms.label_loss(u)
         terms["acyclicity"] = acyclicity
 
-        terms["leakage"] = self._leakage(read.detach().mean(2), q.extra)
+        terms["leakage"] = _LEAKAGE * _dependence(extras_on * q.extra, read.detach().mean(2))
         few = slice(None, None, _REHEARSED_ONE_IN)
-        terms["rehearsal"] = self._rehearsal(read[few].detach(), q.extra[few].detach(), do_noise[few], progress)
+        terms["rehearsal"] = self._rehearsal(read[few].detach(), others[few].detach(), do_noise[few], progress)
         return {name: LOSS_WEIGHTS.get(name, 1) * term for name, term in terms.items()}
-
-    def _leakage(self, values: Tensor, extra: Tensor) -> Tensor:
-        """A detector learns E[extra | concepts], and the encoder is pushed to make that zero."""
-        guess = self.leak_detector(values)[:, : extra.shape[1]]
-        return _mean_total((guess - extra.detach()).square() + _LEAKAGE * guess.detach() * extra)
 
     def _rehearsal(self, z: Tensor, extra: Tensor, noise: Tensor, progress: Tensor) -> Tensor:
         """The encoder reads the decoder's pictures of random interventions. Trained on real pictures alone,
@@ -148,13 +173,15 @@ class CausalVAE(ConceptModel):
             z = self.mechanisms.intervene(z, picks == picks.amax(1, keepdim=True), values)
             pictures = self.draw(Latents(z, extra))
         error = self.mechanisms.causal(self.posterior(pictures).eps) - z
-        return _DREAM * (progress > 0.25) * _mean_total(_gaussian_loss(error, self.prior_log_deviation[1])) / _REHEARSED_ONE_IN
+        # Absolute error, so that the decoder's failures pull no harder than a real picture does.
+        pull = _SUPERVISION * _DREAM * _ramp(progress, _START) / (_REHEARSED_ONE_IN * self.prior_log_deviation.detach().exp())
+        return _mean_total(pull * error.abs())
 
     def recipe(self, rows: int) -> Recipe:
         # The mechanisms come fitted to the labels, and only follow along.
         slow = [*self.mechanisms.parameters()]
         groups = [
-            {"params": [*self.encoder.parameters(), *self.head.parameters(), *self.leak_detector.parameters()], "lr": 1.5e-3},
+            {"params": [*self.encoder.parameters(), *self.head.parameters()], "lr": 1.5e-3},
             {"params": slow, "lr": 1e-5},
             {"params": [self.prior_log_deviation], "lr": 0.02},
             *self.decoder.parameter_groups(),
@@ -190,3 +217,17 @@ def _kl_to_standard(mean: Tensor, log_deviation: Tensor) -> Tensor:
 
 def _gaussian_loss(error: Tensor, log_deviation: Tensor) -> Tensor:
     return 0.5 * (error * (-log_deviation).exp()).square() + log_deviation
+
+
+def _dependence(extra: Tensor, values: Tensor) -> Tensor:
+    """A kernel estimate, unbiased, that is zero when E[extra | values] is. Pairs come from groups of 32 rows,
+    so that a batch gives the same however it is shared among processes."""
+    rows, n = torch.arange(len(values), device=values.device), values.shape[1]
+    pairs = (rows[:, None] // 32 == rows // 32) & (rows[:, None] != rows)
+    kernel = values @ values.T + (-(values[:, None] - values).square().sum(2) / n).exp()
+    return _mean_total(pairs * kernel * (extra @ extra.T)) / (31 * n**0.5)
+
+
+def _ramp(progress: Tensor, start: Tensor | float) -> Tensor:
+    """From 0 to 1 over a tenth of training. A term that came in at once would meet Adam unprepared."""
+    return (10 * (progress - start)).clamp(0, 1).square()

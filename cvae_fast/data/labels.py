@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from cvae_fast.data.images import SUFFIXES
 from cvae_fast.data.scenes import SCENES
 from cvae_fast.data.tables import numbers_of
 from cvae_fast.errors import InputError, position_of
@@ -119,3 +120,16 @@ def _index_of(names: Sequence[str]) -> dict[str, int]:
                 index[key] = image if key not in index else _AMBIGUOUS
     whole = Counter(map(_normal, names))
     return index | {_normal(name): image for image, name in enumerate(names) if whole[_normal(name)] == 1 and "." in name}
+
+
+def concept_columns(table: pd.DataFrame, concepts: Sequence[str] | None) -> tuple[pd.DataFrame, list[str]]:
+    """For a sheet without images: its concepts, and the names of the columns left out for identifying the rows."""
+    table = chosen_columns(table, concepts)
+
+    def identifies(position: int, column: "pd.Series[str]") -> bool:
+        counting = position == 0 and column.str.fullmatch(r"\d+").all() and (column.map(int).diff()[1:] == 1).all()
+        named = position == 0 and column.is_unique and column.str.contains(r"^[^\d+\-.,]").all()
+        return bool(counting or named or column.str.lower().str.endswith(SUFFIXES).all())
+
+    left_out = [concepts is None and identifies(i, column) for i, (_, column) in enumerate(table.items())]
+    return table.loc[:, [not out for out in left_out]], list(table.columns[left_out])

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, softplus
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from cvae_fast.discovery.columns import Columns
 from cvae_fast.discovery.regression import RESOLUTION, Mechanism, Regressions, residuals
 
-_STEPS, _BATCH, _RATE = 400, 128, 0.06
+_STEPS, _BATCH, _RATE = 500, 128, 0.06
+_MOST_EPOCHS = 80
 _FAMILIES_PER_CALL = 256
-_BLOCKS = 32  # the bootstrap draws whole blocks of rows, so that only the blocks' sums are kept
-# How far a fitted score may be from the best one, whatever the number of rows. In nats.
-_FIT_ERROR = 0.008
-_SHAPE = 1.0
+_BLOCKS = 32  # the bootstrap draws whole blocks of rows, which errs towards doubt when they are few
+_FIT_ERROR = 0.008  # nats: how far a fitted score may be from the best one, however many rows there are
+_PARENT_COST = 0.012  # nats that a parent must gain, beyond what it would by chance
+_CHANCE = 1.5
 _SPREAD = 1.0
-_MISFIT = 0.2
-_PEN = (0.005, 1.3)
+_CHANCE_FITS = 8
 
 Scores = NDArray[np.float32]
 
@@ -39,6 +39,7 @@ class FamilyScores(NamedTuple):
     # Blurring the parents too makes a deterministic relation cost the same read in either direction.
     direction: Scores
     plain: Scores  # `fit` on all rows, without the cost for parents
+    misfit: Scores  # how far the residuals are from Gaussian noise of one spread, on all rows
 
 
 class FamilyScorer:
@@ -48,6 +49,9 @@ class FamilyScorer:
         self._columns, self._mechanism, self._backend, self._generator = columns, mechanism, backend, generator
         self._seed = int(torch.randint(2**31, (), generator=generator))
         self._cache: dict[Family, tuple[Scores, ...]] = {}
+        self._chance: dict[int, float] = {}
+        # Each sample trusts the richer noise models to its own degree, so where they disagree there is doubt.
+        self._trust = torch.cat([torch.ones(2, 1), 2 * torch.rand(2, samples, generator=generator)], 1)
         n, rows = columns.values.shape
         blur = RESOLUTION * torch.randn(n, rows, generator=generator) * ~columns.binary[:, None]
         unrounding = columns.step[:, None] * (torch.rand(n, rows, generator=generator) - 0.5)
@@ -67,9 +71,15 @@ class FamilyScorer:
                 self._cache.update(zip(chunk, self._score(chunk), strict=True))
         return FamilyScores(*map(np.stack, zip(*(self._cache[family] for family in families), strict=True)))
 
-    def parent_cost(self, rows: Tensor) -> Tensor:
-        """What a parent must gain: more than a small network can fit by chance."""
-        return _PEN[0] + _PEN[1] * rows.log() / rows + 250 / rows**2
+    def _gain_by_chance(self, size: int) -> float:
+        """The nats, summed over rows, that `size` parents gain on a target which has nothing to do with them."""
+        if size not in self._chance:
+            rows = self._targets.shape[1]
+            inputs, targets = torch.randn(_CHANCE_FITS, rows, size + 1, generator=self._generator).split([size, 1], 2)
+            targets, binary = targets[..., 0], torch.zeros(_CHANCE_FITS, 1, dtype=torch.bool)
+            errors = self._fit(inputs, targets, torch.ones_like(targets), binary)(inputs) - targets
+            self._chance[size] = rows * 0.5 * (targets.var(1) / errors.var(1)).log().mean().item()
+        return self._chance[size]
 
     def _score(self, families: list[Family]) -> Iterable[tuple[Scores, ...]]:
         columns, size = self._columns, len(families[0].parents)
@@ -77,7 +87,8 @@ class FamilyScorer:
         parents = torch.tensor([family.parents for family in families], dtype=torch.int64)
         usable = (columns.known[effects] & columns.known[parents].all(1)).float()
         targets, binary = self._targets[effects], columns.binary[effects, None]
-        rows = usable.sum(1, keepdim=True).clamp(min=2)
+        counts = (usable @ self._row_counts).clamp(min=1)
+        rows = counts[:, :1]
         if size:
             predict = self._fit(columns.values[parents].mT, targets, usable, binary)
             plain, blurred = predict(columns.values[parents].mT), predict(self._blurred_inputs[parents].mT)
@@ -86,22 +97,21 @@ class FamilyScorer:
             plain = blurred = torch.where(binary, average.logit(1e-6), average).expand_as(targets)
 
         def mean(terms: Tensor) -> Tensor:
-            return (terms * usable) @ self._row_counts / (usable @ self._row_counts).clamp(min=1)
+            return (terms * usable) @ self._row_counts / counts
 
         fit = 0.5 * (mean((plain - targets).square()) + RESOLUTION**2).log()
+        misfit = sum(_gains_over_gaussian(plain - targets, plain, usable, mean))[:, 0] * ~binary[:, 0]
         errors = blurred - self._blurred_targets[effects]
         spread, shape = _gains_over_gaussian(errors, plain, usable, mean)
-        credit = torch.rand(2, fit.shape[1], generator=torch.Generator().manual_seed(self._seed)) * 2
-        credit[:, 0] = 1
-        direction = 0.5 * mean(errors.square()).clamp(min=1e-4).log() - _SPREAD * credit[0] * spread - _SHAPE * credit[1] * shape
-        misfit = (spread + shape)[:, :1] * ~binary
+        direction = 0.5 * mean(errors.square()).clamp(min=1e-6).log() - _SPREAD * self._trust[0] * spread - self._trust[1] * shape
         if binary.any():
             surprise = mean(binary_cross_entropy_with_logits(plain, targets, reduction="none"))
             fit, direction = torch.where(binary, surprise, fit), torch.where(binary, surprise, direction)
-        error = torch.randn(fit.shape, generator=self._generator) * (_FIT_ERROR + 4 / rows) * (size > 0)
-        error[:, 0] = 0
-        cost = size * self.parent_cost(rows)
-        return zip((fit + cost + error + _MISFIT * size * misfit).numpy(), (direction + cost + error).numpy(), fit[:, 0].numpy(), strict=True)
+        cost = torch.randn(fit.shape, generator=self._generator) * (_FIT_ERROR + 4 / rows) * (size > 0)
+        cost[:, 0] = 0
+        if size:
+            cost += size * (_PARENT_COST + 4 / rows) + _CHANCE * self._gain_by_chance(size) / rows
+        return zip(*(x.numpy() for x in (fit + cost, direction + cost, fit[:, 0], misfit)), strict=True)
 
     def _fit(self, inputs: Tensor, targets: Tensor, usable: Tensor, binary: Tensor) -> Callable[[Tensor], Tensor]:
         """Trains one regression for each family on inputs `[F,N,parents]`."""
@@ -111,7 +121,7 @@ class FamilyScorer:
         optimiser = torch.optim.Adam(regressions.parameters, lr=_RATE, betas=(0.9, 0.98), fused=True)
         pieces = (x.tensor_split(math.ceil(rows / _BATCH), 1) for x in (inputs, targets, usable))
         batches = [[x.unsqueeze(2).contiguous() for x in batch] for batch in zip(*pieces, strict=True)]
-        steps = _STEPS * (3 if len(self._targets) <= 6 else 1)
+        steps = min(_STEPS * (3 if len(self._targets) <= 6 else 1), _MOST_EPOCHS * len(batches))
         for step in range(steps):
             x, y, weight = batches[step % len(batches)]
             predictions = regressions(A, x)
@@ -125,16 +135,27 @@ class FamilyScorer:
 def _gains_over_gaussian(
     errors: Tensor, predictions: Tensor, usable: Tensor, mean: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The nats gained by noise whose spread varies with the prediction, and then by its shape (Hyvärinen, 1998)."""
-    squares = errors.square()
-    variance = mean(squares).clamp(min=1e-4)
-    bins = torch.bucketize(predictions.contiguous(), torch.linspace(-1.5, 1.5, 7))
-    totals, counts = (torch.zeros(len(errors), 8).scatter_add_(1, bins, x) for x in (squares * usable, usable))
-    local = ((totals + 20 * variance[:, :1]) / (counts + 20)).gather(1, bins)
-    u = errors / local.sqrt()
-    spread = 0.5 * (variance.log() - mean(local.log()) - mean(u.square()).clamp(min=1e-4).log())
-    u = u / mean(u.square())[:, :1].clamp(min=1e-4).sqrt()
-    # The last term removes, to first order, the effect of a resample's variance differing from one.
-    log_cosh = softplus(2 * u) - u - math.log(2) - 0.30285 * (u.square() - 1)
-    shape = 79.047 * (mean(log_cosh) - 0.37457).square() + 7.4129 * mean(u * (-u.square() / 2).exp()).square()
-    return spread, shape
+    """The nats gained by noise whose spread varies with the prediction, and then by noise of any shape."""
+
+    def histogram(bins: Tensor, count: int, weights: Tensor) -> Tensor:
+        return torch.zeros(len(errors), count).scatter_add_(1, bins, weights)
+
+    def log_mean_square(x: Tensor) -> Tensor:
+        return mean(x.square()).clamp(min=1e-8).log()
+
+    overall = log_mean_square(errors)
+    bins = (2 * predictions + 4).clamp(0, 7).long()
+    # Each bin also gets some rows of average spread, which is all that a nearly empty one has to go on.
+    totals, counts = histogram(bins, 8, errors.square() * usable), histogram(bins, 8, usable)
+    local = ((totals + 30 * overall[:, :1].exp()) / (counts + 30)).gather(1, bins)
+    u = errors * local.rsqrt()
+    remaining = log_mean_square(u)
+    spread = 0.5 * (overall - mean(local.log()) - remaining)
+
+    width, grid = 0.08, torch.arange(128)
+    bins = (u * (-remaining[:, :1] / 2).exp() / width + 64).clamp(0, 127).long()
+    bandwidth = 0.7 * usable.shape[1] ** -0.2 / width
+    kernel = (-0.5 * ((grid[:, None] - grid) / bandwidth).square()).softmax(1)
+    density = histogram(bins, 128, usable) @ kernel / (width * counts.sum(1, keepdim=True).clamp(min=1))
+    gaussian = -0.5 * (math.log(2 * math.pi * math.e) + remaining - remaining[:, :1])
+    return spread, mean(density.clamp(min=1e-8).log().gather(1, bins)) - gaussian

@@ -19,7 +19,7 @@ class Decoder(nn.Module, ABC):
 
     @abstractmethod
     def losses(self, latents: Tensor, images: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        """Batch means. `noise` is standard normal `[B,L]`, and `progress` runs from 0 to 1 over training."""
+        """Batch means. `noise` is standard normal `[B, n·d]`, and `progress` runs from 0 to 1 over training."""
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": [*self.parameters()], "lr": 1.5e-3}]
@@ -78,7 +78,8 @@ class PatchGrid:
 
 
 # What a nat read through a gate costs, for each unit of the patch's variance: while the gates are chosen, and after.
-_PRICE, _LATE_PRICE = 0.0125, 0.0004
+_PRICE, _LATE_PRICE = 0.003, 0.0001
+_PIXEL_WEIGHT = 16.0  # of the squared error: a Gaussian likelihood with deviation 0.18
 _WARM_UP, _CHOOSING = 0.1, 0.5  # shares of training
 _STRANGER_PRICE = 4.0  # the extra for a latent that the patches of the same object do not read
 _MULTIPLY_ADDS = 900_000  # for one picture; sets the width
@@ -98,24 +99,27 @@ class PatchDecoder(Decoder):
     price: Tensor
     influence: Tensor
 
-    def __init__(self, image_shape: ImageShape, latents: int, patches: list[int]) -> None:
+    def __init__(self, image_shape: ImageShape, gated: int, extra: int, patches: list[int]) -> None:
         super().__init__()
         self.grid, count = PatchGrid(image_shape), len(patches)
         affordable = (w for w in (128, 96, 64) if count * w * (2 * w + self.grid.pixels) <= _MULTIPLY_ADDS)
-        sizes = [latents, *[next(affordable, 48)] * 3, self.grid.pixels]
+        sizes = [gated + extra, *[next(affordable, 48)] * 3, self.grid.pixels]
         self.weights = nn.ParameterList(torch.randn(count, a, b) / a**0.5 for a, b in itertools.pairwise(sizes))
         self.biases = nn.ParameterList(torch.zeros(count, 1, size) for size in sizes[1:])
-        self.log_gates = nn.Parameter(torch.full((count, 1, latents), 1.5))
+        self.log_gates = nn.Parameter(torch.full((count, 1, gated), 1.5))
         self.register_buffer("active", torch.tensor(patches, dtype=torch.int64), persistent=False)
         self.register_buffer("background", torch.zeros(image_shape))
-        self.register_buffer("price", torch.ones(count, latents))
+        self.register_buffer("price", torch.ones(count, gated))
         self.register_buffer("influence", torch.zeros(count, count))
 
     @torch.no_grad()
     def calibrate(self, images: Tensor, surcharge: Tensor) -> None:
-        """Starts from a sample's average picture, and sets prices. `surcharge` `[L]` scales each latent's."""
+        """Starts from a sample's average picture, and sets prices. `surcharge` `[n·d]` scales each gate's."""
         patches = self._patches(images)
         self.background.copy_(images.mean(0))
+        gated = len(surcharge)
+        self.weights[0][:, :gated].normal_(0, gated**-0.5)
+        self.weights[0][:, gated:].mul_(0.3)
         self.weights[-1].mul_(0.1)
         self.biases[0].normal_()
         self.biases[-1].copy_(patches.mean(1, keepdim=True).logit(2e-3))
@@ -142,7 +146,8 @@ class PatchDecoder(Decoder):
             stranger = 1 - nearby / (nearby.amax(1, keepdim=True) + 1e-6)
             early = _PRICE * (progress / _WARM_UP).clamp(max=1) * (1 + _STRANGER_PRICE * stranger)
             price = self.price * torch.where(choosing, early, _LATE_PRICE)
-        return {"reconstruction": _PixelError.apply(logits, self._patches(images)), "reading": (price * nats).sum()}
+        error = _PixelError.apply(logits, self._patches(images))
+        return {"reconstruction": _PIXEL_WEIGHT * error, "reading": _PIXEL_WEIGHT * (price * nats).sum()}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         rate = 0.64 / self.weights[0].shape[-1]
@@ -157,15 +162,16 @@ class PatchDecoder(Decoder):
 
     def _logits(self, latents: Tensor, noise: Tensor | None, is_open: Tensor) -> Tensor:
         """`[patches,B,pixels]`. A noisy reading is shrunk as its posterior mean would be."""
-        deviation = (-self.log_gates).exp()
-        x = (latents if noise is None else latents + deviation * noise) * (is_open / (1 + deviation.square()))
+        deviation, gated = (-self.log_gates).exp(), self.log_gates.shape[2]
+        z = latents[:, :gated] if noise is None else latents[:, :gated] + deviation * noise
+        x = torch.cat([z * (is_open / (1 + deviation.square())), latents[:, gated:].expand(len(deviation), -1, -1)], 2)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             x = torch.baddbmm(bias, elu(x, inplace=True) if layer else x, weight)
         return x
 
 
 class _PixelError(torch.autograd.Function):
-    """4·‖sigmoid(logits) − pixels‖² for each picture. The sigmoid's slope is kept from vanishing in the
+    """‖sigmoid(logits) − pixels‖² for each picture. The sigmoid's slope is kept from vanishing in the
     gradient, so that a pixel which is confidently wrong still learns."""
 
     @staticmethod
@@ -173,10 +179,10 @@ class _PixelError(torch.autograd.Function):
         drawn = logits.float().sigmoid()
         error = (drawn - pixels).flatten()
         ctx.save_for_backward(drawn, error.view_as(drawn))
-        return 4 * error.dot(error) / logits.shape[1]
+        return error.dot(error) / logits.shape[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         drawn, error = ctx.saved_tensors
         slope = torch.ops.aten.sigmoid_backward(error, drawn).add_(error, alpha=0.03)
-        return slope.mul_(8 * grad / drawn.shape[1]), None
+        return slope.mul_(2 * grad / drawn.shape[1]), None

@@ -1,0 +1,3 @@
+from cvae_fast.cli import main
+
+main()

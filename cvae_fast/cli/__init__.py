@@ -1,0 +1,181 @@
+"""The command line. Each command imports what it needs when it runs, so that --help answers at once."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from cvae_fast.errors import InputError, TrainingError
+
+app = typer.Typer(
+    help="Learn concepts and their causal graph from labelled images, and intervene on them.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Run = Annotated[Path, Argument(help="A run folder.")]
+Labels = Annotated[Path | None, Option(help="A sheet with a column of file names and a column for each concept.")]
+Concepts = Annotated[str | None, Option(metavar="A,B", help="The columns to use; by default all.")]
+Seed = Annotated[int, Option(min=0, help="The same seed gives the same result.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Require = Annotated[list[str] | None, Option(metavar="CAUSE:EFFECT", help="An edge that exists. Repeatable.")]
+Forbid = Annotated[list[str] | None, Option(metavar="CAUSE:EFFECT", help="An edge that does not. Repeatable.")]
+Tier = Annotated[list[str] | None, Option(metavar="A,B", help="Concepts that no later tier causes. Repeatable.")]
+WholeGraph = Annotated[str | None, Option(metavar="A:B,B:C", help="Every edge, so that none is learned.")]
+PriorFile = Annotated[Path | None, Option(help="A TOML file with any of require, forbid, tiers and graph.")]
+Mechanism = Annotated[str, Option(help="How the graph search fits effects: nonlinear or linear.")]
+
+
+@app.command()
+def train(
+    data: Annotated[str, Argument(help="pendulum, flow, a folder, a zip or an IDX file.")],
+    labels: Labels = None,
+    concepts: Concepts = None,
+    out: Annotated[Path | None, Option(help="The run folder; by default a new one under runs/.")] = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint of a stopped run.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out, once training succeeds.")] = False,
+    require: Require = None,
+    forbid: Forbid = None,
+    tier: Tier = None,
+    graph: WholeGraph = None,
+    prior: PriorFile = None,
+    mechanism: Mechanism = "nonlinear",
+    method: Annotated[str, Option(help="causalvae, or original for the authors' network and recipe.")] = "causalvae",
+    size: Annotated[int | None, Option(help="The pictures' longer side; by default theirs, up to 128.")] = None,
+    steps: Annotated[int | None, Option(min=1, help="Training steps; by default the method's own.")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Pictures in a step, for each process.")] = 64,
+) -> None:
+    """Learn the graph and the model, score them, and write a run folder."""
+    import cvae_fast as cf
+    from cvae_fast.cli import parsing, training
+
+    destination = training.destination(data, out, overwrite)
+    with training.progress_bar() as (announce, advance):
+        announce("reading the data")
+        loaded = cf.load_data(data, labels, parsing.names(concepts), size)
+        knowledge = parsing.prior_knowledge(loaded.concepts, require, forbid, tier, graph, prior)
+        announce("learning the graph")
+        model = cf.fit(
+            loaded,
+            seed,
+            destination,
+            **knowledge,
+            mechanism=mechanism,  # type: ignore[arg-type]
+            method=method,
+            steps=steps,
+            batch_size=batch_size,
+            device=device,
+            resume=resume,
+            overwrite=overwrite,
+            callback=advance,
+        )
+    training.print_summary(model, destination)
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    data: Annotated[str | None, Argument(help="By default, what the run was trained on.")] = None,
+    labels: Labels = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Score a run on held-out images."""
+    import json
+
+    from cvae_fast import evaluation
+    from cvae_fast.cli import runs
+
+    model = runs.open_model(run, device)
+    scores = evaluation.evaluate(model, runs.data_for(model, run, data, labels))
+    print(json.dumps(scores, indent=2, ensure_ascii=False) if as_json else evaluation.describe(scores))
+
+
+@app.command()
+def intervene(
+    run: Run,
+    images: Annotated[list[Path], Argument(help="Image files.")],
+    settings: Annotated[list[str], Option("--set", metavar="NAME=VALUE", help="Or a range, NAME=FROM:TO:COUNT.")],
+    out: Annotated[Path, Option(help="The picture to write: .png, .jpg, .pdf, .svg, or .gif to animate a range.")],
+    device: Device = "auto",
+) -> None:
+    """Draw what the images would be with some concepts set."""
+    from cvae_fast.cli import intervening, runs
+
+    intervening.intervene(runs.open_model(run, device), images, settings, out)
+
+
+@app.command()
+def discover(
+    table: Annotated[Path, Argument(help="A sheet with a column for each concept.")],
+    concepts: Concepts = None,
+    require: Require = None,
+    forbid: Forbid = None,
+    tier: Tier = None,
+    graph: WholeGraph = None,
+    prior: PriorFile = None,
+    mechanism: Mechanism = "nonlinear",
+    seed: Seed = 0,
+    out: Annotated[Path | None, Option(help="Also write the graph as .csv, .dot or .json.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Learn the causal graph of a table, without images."""
+    import cvae_fast as cf
+    from cvae_fast.cli import parsing
+    from cvae_fast.data.labels import concept_columns
+    from cvae_fast.data.tables import read_table
+
+    if out and out.exists() and table.exists() and out.samefile(table):
+        raise InputError(f"--out would overwrite the table {table}")
+    write = cf.graph.exporter(out) if out else None
+    columns, left_out = concept_columns(read_table(table), parsing.names(concepts))
+    for name in left_out:
+        print(f"left out the column {name!r}, which names or numbers the rows", file=sys.stderr)
+    knowledge = parsing.prior_knowledge(list(columns.columns), require, forbid, tier, graph, prior)
+    found = cf.discover(columns, seed, **knowledge, mechanism=mechanism)  # type: ignore[arg-type]
+    print(cf.graph.to_json(found).rstrip() if as_json else cf.graph.describe(found))
+    if write:
+        write(found)
+
+
+@app.command()
+def generate(
+    scene: Annotated[str, Argument(help="pendulum or flow.")],
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+) -> None:
+    """Write a built-in scene as image files and a sheet of labels."""
+    from cvae_fast.data.export import write_scene
+
+    print(f"wrote {write_scene(scene, out)} images to {out}")
+
+
+@app.command()
+def info() -> None:
+    """Show the versions, the device and the backends, and why any backend is unavailable."""
+    from importlib.metadata import version
+
+    import torch
+
+    from cvae_fast.ops import backends
+    from cvae_fast.train.devices import choose_device
+
+    device = choose_device("auto")
+    print(f"cvae-fast {version('cvae-fast')}, torch {torch.__version__}, Python {sys.version.split()[0]}")
+    print(f"device: {device}, {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'no GPU'}")
+    print(f"threads: {torch.get_num_threads()}")
+    for name, state in backends.report().items():
+        print(f"backend {name}: {state}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="cvae-fast")
+    except (InputError, TrainingError, OSError) as error:
+        sys.exit(f"error: {' '.join(str(error).splitlines())}")

@@ -1,0 +1,44 @@
+"""`cvae-fast intervene`: a before-and-after picture, and the values as a table."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from cvae_fast.cli import parsing
+from cvae_fast.concept_model import ConceptModel
+from cvae_fast.data.images import as_batch
+from cvae_fast.errors import InputError
+from cvae_fast.files import replacing
+from cvae_fast.report.grids import as_image, before_and_after, grid
+
+_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg", ".gif")
+_MOST_IMAGES, _MOST_PICTURES = 100, 2000
+
+
+def intervene(model: ConceptModel, files: Sequence[Path], texts: Sequence[str], out: Path) -> None:
+    settings = parsing.settings(texts, model.concepts)
+    if out.suffix.lower() not in _FORMATS:
+        raise InputError(f"{out}: --out must end in one of {', '.join(_FORMATS)}")
+    if len(files) > _MOST_IMAGES or len(files) * len(settings) > _MOST_PICTURES:
+        raise InputError(f"one grid holds {_MOST_IMAGES} images and {_MOST_PICTURES} pictures; for more, use model.counterfactual")
+    images = as_batch(files, model.image_shape)
+    if out.exists() and any(out.samefile(file) for file in files):
+        raise InputError(f"--out would overwrite the image {out}")
+    for name, low, high in zip(model.concepts, model.units.low.tolist(), model.units.high.tolist(), strict=True):
+        margin = 1e-6 * (high - low)
+        if outside := [x[name] for x in settings if name in x and not low - margin <= x[name] <= high + margin]:
+            print(f"warning: {name} = {outside[0]:g} is outside the training range, {low:g} to {high:g}", file=sys.stderr)
+
+    rows, values = before_and_after(model, images, [file.name for file in files], settings)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as temporary:
+        if out.suffix.lower() == ".gif":
+            first, *others = (as_image(grid([[row[0], row[i + 1]] for row in rows])) for i in range(len(settings)))
+            first.save(temporary, save_all=True, append_images=others, duration=200, loop=0)
+        else:
+            grid(rows).savefig(temporary)
+    stages = ["before", *(["after"] if len(settings) == 1 else (f"after {i + 1}" for i in range(len(settings))))]
+    index = pd.MultiIndex.from_product([[file.name for file in files], stages])
+    print(pd.DataFrame(values.flatten(0, 1).numpy(), index, model.concepts).to_string(float_format="{:.4g}".format))

@@ -1,0 +1,7 @@
+"""The models that `fit` can train and `load` can open, by name."""
+
+from cvae_fast.concept_model import ConceptModel
+from cvae_fast.model import CausalVAE
+
+DEFAULT = "causalvae"
+METHODS: dict[str, type[ConceptModel]] = {DEFAULT: CausalVAE}

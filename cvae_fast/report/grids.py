@@ -1,0 +1,99 @@
+"""Labelled grids of pictures, as matplotlib figures."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from PIL import Image
+from torch import Tensor
+
+from cvae_fast.concept_model import ConceptModel
+from cvae_fast.data.images import as_floats, to_pil
+
+_CELL, _GAP, _LINE = 1.44, 0.1, 0.145  # inches
+_MOST_CAPTION_LINES = 12
+
+
+class Cell(NamedTuple):
+    image: Tensor
+    title: str = ""
+    caption: str = ""
+
+
+def grid(rows: Sequence[Sequence[Cell]]) -> Figure:
+    lines = [max(len(cell.caption.splitlines()) for cell in row) for row in rows]
+    titles = [max(len(cell.title.splitlines()) for cell in row) for row in rows]
+    _, height, width = rows[0][0].image.shape
+    tall = _CELL * height / width
+    size = max(map(len, rows)) * (_CELL + _GAP) + _GAP, len(rows) * (tall + 2 * _GAP) + _LINE * sum(lines + titles)
+    figure = Figure(size, dpi=400 / 3)
+    # One set of axes in inches: a set for each picture would take most of the time.
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, size[0]), ylim=(size[1], 0), autoscale_on=False)
+    axes.set_axis_off()
+    top = _GAP
+    for row, title_lines, caption_lines in zip(rows, titles, lines, strict=True):
+        top += _LINE * title_lines
+        for column, cell in enumerate(row):
+            left = _GAP + column * (_CELL + _GAP)
+            box = (left, left + _CELL, top + tall, top)
+            axes.imshow(np.asarray(to_pil(cell.image).convert("RGB")), extent=box, interpolation="nearest", aspect="auto")
+            axes.add_patch(Rectangle((left, top), _CELL, tall, fill=False, edgecolor="0.8", linewidth=0.6))
+            axes.text(left, top - 0.03, cell.title, size=7.5, weight="bold", va="bottom", parse_math=False)
+            axes.text(left, top + tall + 0.04, cell.caption, size=7, va="top", parse_math=False)
+        top += tall + _LINE * caption_lines + 2 * _GAP
+    return figure
+
+
+def as_image(figure: Figure) -> Image.Image:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+
+
+def short(name: str, most: int = 17) -> str:
+    return name if len(name) <= most else name[: most - 1] + "…"
+
+
+def caption(concepts: Sequence[str], values: Tensor, before: Tensor) -> str:
+    """The values, one to a line; of many concepts, those that moved furthest from `before`."""
+    shown = (values - before).abs().argsort(descending=True, stable=True)[:_MOST_CAPTION_LINES].sort().values
+    return "\n".join(f"{short(concepts[i])} = {values[i]:.4g}" for i in shown.tolist())
+
+
+def before_and_after(
+    model: ConceptModel, images: Tensor, names: Sequence[str], settings: Sequence[dict[str, float]]
+) -> tuple[list[list[Cell]], Tensor]:
+    """A row for each image: itself, then its counterfactual under each setting. Also the values `[B,1+S,n]`."""
+    before = model.encode(images)
+    results = [model.counterfactual(images, setting) for setting in settings]
+    titles = ["\n".join(f"set {short(name, 13)} = {value:.4g}" for name, value in x.items()) for x in settings]
+    rows = [
+        [Cell(as_floats(images[i]), short(name, 24), caption(model.concepts, before[i], before[i]))]
+        + [
+            Cell(result.images[i], title, caption(model.concepts, result.values[i], before[i]))
+            for result, title in zip(results, titles, strict=True)
+        ]
+        for i, name in enumerate(names)
+    ]
+    return rows, torch.stack([before, *(result.values for result in results)], 1)
+
+
+def sweep_of(model: ConceptModel, concept: int, count: int) -> Tensor:
+    """Values over a concept's training range."""
+    units = model.units
+    return torch.linspace(units.low[concept].item(), units.high[concept].item(), 2 if units.binary[concept] else count)
+
+
+def intervention_grid(model: ConceptModel, image: Tensor, most_concepts: int = 16) -> Figure:
+    """One picture `[C,H,W]`, with each concept in turn set across its range."""
+    rows = []
+    for i, name in enumerate(model.concepts[:most_concepts]):
+        values = sweep_of(model, i, 6)
+        results = model.counterfactual(image.expand(len(values), *image.shape), {name: values}).images
+        cells = [Cell(x, f"{short(name)} = {value:.3g}") for x, value in zip(results, values.tolist(), strict=True)]
+        rows.append([Cell(image, "given"), *cells])
+    return grid(rows)

@@ -1,0 +1,93 @@
+"""`fit`: from labelled pictures to a trained model and its run folder."""
+
+import hashlib
+import time
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import nn
+
+from cvae_fast import checkpoint, methods
+from cvae_fast.concept_model import ConceptModel, Options
+from cvae_fast.data.dataset import Data
+from cvae_fast.discovery import discover
+from cvae_fast.discovery.regression import Mechanism
+from cvae_fast.errors import InputError
+from cvae_fast.evaluation import evaluate
+from cvae_fast.graph import Edges, Graph
+from cvae_fast.report.grids import as_image, intervention_grid
+from cvae_fast.train.devices import choose_device, process_group
+from cvae_fast.train.loop import Callback, Progress, Schedule, train
+
+__all__ = ["Progress", "fit"]
+
+
+def fit(
+    data: Data,
+    seed: int = 0,
+    out: str | Path | None = None,
+    *,
+    require: Edges = (),
+    forbid: Edges = (),
+    tiers: Iterable[Iterable[str]] = (),
+    graph: Edges | Graph | None = None,
+    mechanism: Mechanism = "nonlinear",
+    encoder: nn.Module | None = None,
+    decoder: nn.Module | None = None,
+    method: str = methods.DEFAULT,
+    d: int | None = None,
+    extra: int = 16,
+    steps: int | None = None,
+    batch_size: int = 64,
+    device: str | torch.device = "auto",
+    resume: bool = False,
+    overwrite: bool = False,
+    callback: Callback | None = None,
+) -> ConceptModel:
+    """Learns the graph from the training labels, then the model from the pictures. With `out`, also scores
+    it and writes a run folder. docs/training.md describes each option."""
+    if not isinstance(data, Data):
+        raise TypeError(f"data must come from load_data, got {type(data).__name__}")
+    if method not in methods.METHODS:
+        raise InputError(f"unknown method {method!r}; the methods are {', '.join(methods.METHODS)}")
+    for name, value, least in (("steps", steps, 1), ("batch_size", batch_size, 1), ("d", d, 1), ("extra", extra, 0), ("seed", seed, 0)):
+        if value is not None and value < least:
+            raise InputError(f"{name} must be at least {least}, got {value}")
+    if resume and out is None:
+        raise InputError("to resume, name the run folder with out=")
+    started, target = time.monotonic(), choose_device(device)
+    schedule = Schedule(seed, steps, batch_size, mixed_precision=target.type == "cuda" and torch.cuda.is_bf16_supported(False))
+    table = pd.DataFrame(data.train.labels.double().numpy(), columns=data.concepts)
+
+    def learn_graph() -> Graph:
+        return discover(table, seed, require=require, forbid=forbid, tiers=tiers, graph=graph, mechanism=mechanism)
+
+    with (
+        process_group(target) as is_first,
+        checkpoint.building(Path(out), overwrite, resume) if out is not None and is_first else nullcontext() as workspace,
+        torch.random.fork_rng(devices=[]),
+        torch.enable_grad(),
+    ):
+        torch.default_generator.manual_seed(seed)
+        model = methods.METHODS[method].for_data(data, learn_graph, Options(d, extra, encoder, decoder))
+        fingerprint = _fingerprint(data, method, schedule, sorted(model.graph.edges), model.architecture) if workspace else ""
+        train(model.to(target), data.train, schedule, workspace, fingerprint, callback if is_first else None)
+        model.finish(data.train)
+        if workspace:
+            own = [name for name, module in (("encoder", encoder), ("decoder", decoder)) if module is not None]
+            checkpoint.save(model, workspace, method, {"own_modules": own, "training": asdict(schedule), "data": data.origin})
+            scores = evaluate(model, data) | {"seconds": round(time.monotonic() - started, 1)}
+            checkpoint.write_json(scores, workspace / checkpoint.METRICS)
+            as_image(intervention_grid(model, data.test.sample(1)[0][0])).save(workspace / "interventions.png")
+    return model
+
+
+def _fingerprint(data: Data, *settings: object) -> str:
+    digest = hashlib.sha256(repr(settings).encode())
+    for tensor in (data.train.labels, data.train.sample(256)[0]):
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.hexdigest()

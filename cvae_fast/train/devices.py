@@ -1,0 +1,44 @@
+"""Where training runs: the device, and the other processes that torchrun has started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+
+from cvae_fast.errors import InputError
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """ "auto" is this process's GPU if there is one, and otherwise the CPU."""
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    except RuntimeError:
+        device = torch.device("meta")
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f"the device must be auto, cpu, cuda or cuda:N, got {name!r}")
+    if device.type == "cpu":
+        return device
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise InputError(f"there is no device cuda:{index}: torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)
+
+
+def is_first_process() -> bool:
+    return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[bool]:
+    """Joins the other processes, unless the caller has, and says whether this is the one that writes."""
+    joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        if joins:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        try:
+            yield not dist.is_initialized() or is_first_process()
+        finally:
+            if joins:
+                dist.destroy_process_group()
