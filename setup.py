@@ -1,4 +1,4 @@
-"""Builds the compiled module with CMake and ninja. Everything else is in pyproject.toml."""
+"""Builds the compiled modules with CMake and ninja. Everything else is in pyproject.toml."""
 
 import os
 import shlex
@@ -12,11 +12,13 @@ from setuptools.command.build_ext import build_ext
 
 
 class CMakeBuild(build_ext):
-    def build_extension(self, ext: Extension) -> None:
-        output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+    def build_extensions(self) -> None:
+        paths = [Path(self.get_ext_fullpath(extension.name)).resolve() for extension in self.extensions]
+        for stale in paths:
+            stale.unlink(missing_ok=True)
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
-            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": output,
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": paths[0].parent,
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
@@ -29,6 +31,6 @@ class CMakeBuild(build_ext):
 setup(
     packages=[*find_packages(include=["cvae_fast*"]), *find_packages("kernels")],
     package_dir={"cvae_fast": "cvae_fast", "cvae_fast_kernels": "kernels/cvae_fast_kernels"},
-    ext_modules=[Extension("cvae_fast._native", sources=[])],
+    ext_modules=[Extension("cvae_fast._cpu", sources=[]), Extension("cvae_fast._cuda", sources=[], optional=True)],
     cmdclass={"build_ext": CMakeBuild},
 )

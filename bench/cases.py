@@ -1,5 +1,7 @@
 """Shapes, and random arguments for them. The benchmarks and the contract suite share these."""
 
+import math
+import random
 from typing import NamedTuple
 
 import torch
@@ -46,3 +48,91 @@ def arguments(
         for size, scale in shapes_and_scales[: len(OPERATORS[operator].arguments)]
     ]
     return [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
+
+
+class Point(NamedTuple):
+    operator: str
+    shape: Shape
+    dtype: str = "float32"
+    all_threads: bool = True
+
+    def __str__(self) -> str:
+        B, n, d, _, _, G, _ = self.shape
+        sizes = {"acyclicity": f"n={n}", "causal_solve": f"{B},{n},{d}"}.get(self.operator)
+        shape = str(self.shape) if sizes is None else sizes + ("" if G is None else f",G={G}")
+        return f"{self.operator} {shape}{'' if self.dtype == 'float32' else ' bf16'}{'' if self.all_threads else ' 1t'}"
+
+
+def parse_shape(text: str) -> Shape:
+    """B,n,d,H and then any of: shared, G=64, d_out=1."""
+    B, n, d, H, *extras = text.split(",")
+    named = {name: int(value) for name, value in (extra.split("=") for extra in extras if extra != "shared")}
+    return Shape(int(B), int(n), int(d), int(H), "shared" not in extras, **named)
+
+
+def _points(operator: str, *lines: str) -> list[Point]:
+    words = [line.split() for line in lines]
+    return [Point(operator, parse_shape(w[0]), "bfloat16" if "bf16" in w else "float32", "1t" not in w) for w in words]
+
+
+GRID = [
+    *_points(
+        "causal_solve",
+        "64,4,4,1 1t", "1,2,1,1", "256,16,8,1", "1000,11,1,1 1t", "1024,64,16,1",
+        "65536,4,4,1", "100,200,3,1", "32,512,4,1 1t", "48,5,3,1,G=1024", "3000,24,6,1 bf16",
+    ),
+    *_points(
+        "acyclicity",
+        "0,4,1,1 1t", "0,11,1,1", "0,50,1,1 1t", "0,128,1,1", "0,300,1,1 1t", "0,512,1,1",
+        "0,20,1,1,G=64 bf16", "0,8,1,1,G=1024",
+    ),
+    *_points(
+        "masked_mix",
+        "64,4,4,32 1t", "64,4,4,32,shared", "1,7,3,16", "256,16,8,32 1t", "1024,64,16,32", "65536,4,4,32,shared",
+        "5000,10,1,16", "100,20,1,16,G=64", "1500,12,48,128,shared 1t", "2048,8,8,32 bf16", "16,512,2,16,shared",
+    ),
+    *_points(
+        "causal_block",
+        "64,4,4,32 1t", "64,4,4,32,shared bf16", "1,4,64,128", "256,16,8,32", "1024,64,16,32,shared", "30000,3,2,16 1t",
+        "100,11,5,32 1t", "128,100,2,16", "32,4,1,16,G=1024", "200,6,12,128,shared,G=64", "500,40,4,32 bf16",
+    ),
+]  # fmt: skip
+
+
+def random_points(count: int, seed: int | None) -> list[Point]:
+    """Log-uniform over the grid's ranges, among the calls that need under 10 GFLOP and 256 MB a tensor."""
+    rng, points = random.Random(seed), list[Point]()
+
+    def between(low: int, high: int) -> int:
+        return round(low * (high / low) ** rng.random())
+
+    while len(points) < count:
+        B, n, d, H = between(1, 65536), between(2, 512), between(1, 64), rng.choice([16, 32, 128])
+        shape = Shape(B, n, d, H, rng.random() < 0.5, rng.choice([None, None, None, 64, 1024]))
+        operator = list(OPERATORS)[len(points) % len(OPERATORS)]
+        point = Point(operator, shape, rng.choice(["float32"] * 3 + ["bfloat16"]), rng.random() < 0.5)
+        hidden = (shape.G or 1) * B * n * H * OPERATORS[operator].mix
+        if sum(flops(point)) < 1e10 and max(hidden, traffic(point)[1] // 8) < 1 << 26:
+            points.append(point)
+    return points
+
+
+def flops(point: Point) -> tuple[float, float]:
+    """The fewest that forward and backward need: one factorisation, squarings only, nothing recomputed."""
+    (B, n, d, H, paired, G, d_out), operator = point.shape, OPERATORS[point.operator]
+    solve = 2 * B * n * n * d
+    mix = 2 * B * n * (H * ((n * d if paired else d) + (d_out or d)) + (0 if paired else n * d))
+    batch = operator.solve * solve + operator.mix * mix
+    graph = operator.solve * 2 * n**3 / 3 + operator.acyclicity * 2 * n**3 * math.log2(n)
+    return (G or 1) * (batch + graph), (G or 1) * 2 * batch
+
+
+def traffic(point: Point) -> tuple[int, int]:
+    """The bytes of forward's arguments and results, and of backward's."""
+    (B, n, d, H, paired, G, d_out), operator = point.shape, OPERATORS[point.operator]
+    d_out, z = d_out or d, B * n * d
+    weights = n * (H * ((n * d if paired else d) + 1 + d_out) + d_out)
+    inputs = n * n + z * (operator.solve or operator.mix) + operator.mix * weights
+    outputs = operator.solve * z + operator.mix * B * n * d_out
+    scale = (G or 1) * (4 if point.dtype == "float32" else 2)
+    return scale * (inputs + outputs), scale * (2 * inputs + outputs)

@@ -5,10 +5,24 @@
 #include <pybind11/pybind11.h>
 
 #include <cstring>
+#include <map>
+#include <string>
 
 #include "math/problem.h"
 
 namespace cvae {
+
+inline void bind_problem(pybind11::module_& module) {
+  const auto make = [](bool solve, bool mix, bool acyclicity, Index graphs, Index batch, Index n, Index d, Index hidden,
+                       Index d_out, bool paired, double scale, Index multiprocessors, const std::string& dtype) {
+    static const std::map<std::string, Dtype> dtypes{{"torch.float32", Dtype::float32},
+                                                     {"torch.float64", Dtype::float64},
+                                                     {"torch.bfloat16", Dtype::bfloat16},
+                                                     {"torch.float16", Dtype::float16}};
+    return Problem{solve, mix, acyclicity, graphs, batch, n, d, hidden, d_out, paired, dtypes.at(dtype), scale, multiprocessors};
+  };
+  pybind11::class_<Problem>(module, "Problem", pybind11::module_local()).def(pybind11::init(make));
+}
 
 // Fills Forward or Backward from tensors in the order of its fields. None is a null pointer.
 template <class Arrays>

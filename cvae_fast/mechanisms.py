@@ -13,8 +13,8 @@ from cvae_fast.layers import CausalLayer, MaskLayer
 from cvae_fast.units import Units
 
 _QUANTILES = 257
-_LITTLE_NOISE = 0.02
-_FLOOR = 0.03
+_LITTLE_NOISE = 0.02  # as a share of the concept's variance
+_LEAST_REDUNDANCY = 0.03
 _MOST_ROWS = 4096
 _LEAST_VARIANCE = 1e-5  # of a standardised label's noise
 
@@ -48,7 +48,7 @@ class Mechanisms(nn.Module):
     def redundancy(self) -> Tensor:
         """`[n]`, up to 1: how far the others can stand in for a concept, as in a mechanism with little noise."""
         determined = 1 / (1 + self.variance[:, 0] / _LITTLE_NOISE)
-        return torch.maximum(determined, (self.causal.allowed * determined).amax(1)).clamp(min=_FLOOR)
+        return torch.maximum(determined, (self.causal.allowed * determined).amax(1)).clamp(min=_LEAST_REDUNDANCY)
 
     def label_loss(self, labels: Tensor) -> Tensor:
         """l_u for standardised labels `[B,n]`: the negative log-likelihood of each, given its parents'."""

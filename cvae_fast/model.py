@@ -19,13 +19,12 @@ from cvae_fast.nets import ConvEncoder, Decoder, ModuleDecoder, PatchDecoder
 from cvae_fast.nets.decoder import PatchGrid
 from cvae_fast.units import Units
 
-# α, β and γ of the objective. The other terms weigh 1.
-LOSS_WEIGHTS = {"acyclicity": 1.0, "label": 1.0, "mask": 0.1}
-_LEAKAGE = 10.0
-_EXTRAS_WAIT = 0.5
-_DREAM = 1.0
+# The first three are α, β and γ. Terms that are not listed weigh 1.
+LOSS_WEIGHTS = {"acyclicity": 1.0, "label": 1.0, "mask": 0.1, "leakage": 20.0}
+# The weight of the encoder's error on the labels, which would otherwise give way to thousands of pixels.
 _SUPERVISION = 20.0
-_START = 0.15
+# Shares of training. The extra latents wait until the decoder draws the concepts, or they would stand in for them.
+_REHEARSAL_STARTS, _EXTRAS_START = 0.15, 0.5
 _CALIBRATION_PIXELS = 1 << 24
 _REHEARSED_ONE_IN = 4
 
@@ -137,9 +136,7 @@ class CausalVAE(ConceptModel):
         eps = q.eps + q.eps_log_deviation.exp() * eps_noise.unflatten(1, (n, d))
         both, outputs, acyclicity = self.mechanisms.block(torch.cat([q.eps, eps]))
         (z_mean, z), z_hat = both.chunk(2), self.mechanisms.expected(outputs[: len(eps)])
-        # Where concepts can stand in for each other, the extra latents wait until the decoder has chosen
-        # among them, or they would stand in for all.
-        extras_on = _ramp(progress, _EXTRAS_WAIT * self.mechanisms.redundancy().max())
+        extras_on = _ramp(progress, _EXTRAS_START)
         others = extras_on * (q.extra + q.extra_log_deviation.exp() * extra_noise)
 
         # The decoder reads a concept's label where there is one: the encoder's errors differ from concept to
@@ -159,7 +156,7 @@ class CausalVAE(ConceptModel):
         terms["label"] = self.mechanisms.label_loss(u)
         terms["acyclicity"] = acyclicity
 
-        terms["leakage"] = _LEAKAGE * _dependence(extras_on * q.extra, read.detach().mean(2))
+        terms["leakage"] = _dependence(extras_on * q.extra, read.detach().mean(2))
         few = slice(None, None, _REHEARSED_ONE_IN)
         terms["rehearsal"] = self._rehearsal(read[few].detach(), others[few].detach(), do_noise[few], progress)
         return {name: LOSS_WEIGHTS.get(name, 1) * term for name, term in terms.items()}
@@ -174,7 +171,7 @@ class CausalVAE(ConceptModel):
             pictures = self.draw(Latents(z, extra))
         error = self.mechanisms.causal(self.posterior(pictures).eps) - z
         # Absolute error, so that the decoder's failures pull no harder than a real picture does.
-        pull = _SUPERVISION * _DREAM * _ramp(progress, _START) / (_REHEARSED_ONE_IN * self.prior_log_deviation.detach().exp())
+        pull = _SUPERVISION * _ramp(progress, _REHEARSAL_STARTS) / (_REHEARSED_ONE_IN * self.prior_log_deviation.detach().exp())
         return _mean_total(pull * error.abs())
 
     def recipe(self, rows: int) -> Recipe:

@@ -4,6 +4,7 @@
 #include "acyclicity.h"
 #include "mix.h"
 #include "solve.h"
+#include "wide.h"
 
 namespace cvae::CVAE_ISA {
 namespace {
@@ -75,6 +76,6 @@ void run_graphs(const Problem& p, const Arrays& io, int threads) {
 
 }  // namespace
 
-const CpuKernels kernels{run_graphs<Forward>, run_graphs<Backward>};
+const CpuKernels kernels{run_graphs<Forward>, run_graphs<Backward>, wide_forward, wide_backward, wide_adam};
 
 }  // namespace cvae::CVAE_ISA

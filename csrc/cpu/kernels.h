@@ -5,9 +5,23 @@
 
 namespace cvae {
 
+struct WideLayer {
+  float* weights;
+  Index rows, columns, batch;
+};
+
+// The bias corrections are folded into `step_size` and `eps`.
+struct AdamStep {
+  float *mean, *square;
+  float mean_rate, square_rate, step_size, eps;
+};
+
 struct CpuKernels {
   void (*forward)(const Problem&, const Forward&, int threads);
   void (*backward)(const Problem&, const Backward&, int threads);
+  void (*wide_forward)(const WideLayer&, const float* inputs, float* out, int threads);
+  void (*wide_backward)(const WideLayer&, const float* grads, float* out, int threads);
+  void (*wide_adam)(const WideLayer&, const float* grads, const float* inputs, const AdamStep&, int threads);
 };
 
 namespace baseline {

@@ -22,6 +22,7 @@ struct Problem {
   bool paired;  // w1 is [n,n,d,H], not [n,1,d,H]
   Dtype dtype;
   double scale;
+  Index multiprocessors;  // of the GPU
 
   CVAE_HOST_DEVICE Index inputs_per_concept() const { return paired ? n * d : d; }
   // Each graph saves (I - A^T)^-1 if it solves, and then dH/dA if it has the acyclicity term.

@@ -69,7 +69,8 @@ class Scene(ABC):
 
     def _propagate(self, noise: Values, do: Mapping[str, ArrayLike]) -> Values:
         values = noise.copy()
-        for i, name in enumerate(self.concepts):
+        for name in [*do, *self.mechanisms]:
+            i = self.concepts.index(name)
             values[:, i] = do[name] if name in do else noise[:, i] + self._from_parents(name, values)
         return values
 

@@ -19,8 +19,8 @@ _FAMILIES_PER_CALL = 256
 _BLOCKS = 32  # the bootstrap draws whole blocks of rows, which errs towards doubt when they are few
 _FIT_ERROR = 0.008  # nats: how far a fitted score may be from the best one, however many rows there are
 _PARENT_COST = 0.012  # nats that a parent must gain, beyond what it would by chance
-_CHANCE = 1.5
-_SPREAD = 1.0
+_CHANCE = 1.5  # times the gain measured on noise, to cover its scatter
+_SPREAD = 0.75  # credit for a varying spread; in full, it would also excuse additive noise read backwards
 _CHANCE_FITS = 8
 
 Scores = NDArray[np.float32]

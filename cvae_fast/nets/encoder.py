@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-_AVG=1
-
 class ConvEncoder(nn.Module):
-    """Images `[B,C,H,W]` in 0..1 to `[B,256]`: a patch embedding, a strided convolution and two dense layers."""
+    """Images `[B,C,H,W]` in 0..1 to `[B,256]`: a patch embedding, a strided convolution and dense layers."""
 
     average: Tensor
     contrast: Tensor
@@ -30,7 +28,7 @@ class ConvEncoder(nn.Module):
 
     def calibrate(self, images: Tensor) -> None:
         """Centres and scales the input on a sample, so that a small object on a plain ground is not faint."""
-        self.average.copy_(images.mean(0) if _AVG else images.mean((0,2,3))[:,None,None].expand_as(self.average))
+        self.average.copy_(images.mean(0))
         self.contrast.copy_((images - self.average).std().clamp(min=1e-3))
 
     def forward(self, images: Tensor) -> Tensor:

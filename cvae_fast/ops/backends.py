@@ -1,16 +1,26 @@
-"""The only module that imports Triton or the compiled module: which backends exist, and which one runs."""
+"""The only module that imports Triton or the compiled modules: which backends exist, and which one runs."""
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cvae_fast import _native
+from cvae_fast import _cpu
+from cvae_fast.errors import InputError
 from cvae_fast.ops.problem import Problem
 
-NAMES = ("auto", "reference", "cpu")
+NAMES = ("auto", "reference", "cpu", "triton", "cuda")
+GPU = "cuda"  # the device type that the GPU backends take
+# Up to this many multiply-adds, a call's cost is its launches, of which the CUDA kernels need fewest.
+LAUNCH_BOUND_WORK = 1 << 25
+
+_HAS_TRITON = find_spec("triton") is not None
+_cuda: Any = import_module("cvae_fast._cuda") if find_spec("cvae_fast._cuda") else None
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -24,33 +34,128 @@ class Kernels(NamedTuple):
 
 def instruction_set() -> str:
     """The best one this processor has, unless CVAE_FAST_ISA names a lower one."""
-    supported = [name for name, _ in _native.instruction_sets()]
+    supported = [name for name, _ in _cpu.instruction_sets()]
     chosen = os.environ.get("CVAE_FAST_ISA") or supported[0]
     if chosen not in supported:
-        raise ValueError(f"CVAE_FAST_ISA is {chosen!r}, but this processor runs only {', '.join(supported)}")
+        raise InputError(f"CVAE_FAST_ISA is {chosen!r}, but this processor runs only {', '.join(supported)}")
     return chosen
 
 
+def cpu_module() -> _cpu.CpuKernels:
+    return dict(_cpu.instruction_sets())[instruction_set()]
+
+
+def obstacle(backend: str) -> str | None:
+    """Why a GPU backend cannot run here, if it cannot."""
+    if backend == "triton" and not _HAS_TRITON:
+        return "Triton is not installed"
+    if backend == "cuda" and not _cuda:
+        return "it was not built, which needs nvcc 12 or later at install time"
+    if backend == "triton" and _interpreting():
+        return None
+    if not torch.cuda.is_available():
+        return "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA support"
+    return None
+
+
+def report() -> dict[str, str]:
+    states = {"reference": "available", "cpu": f"available, instruction set {instruction_set()}"}
+    return states | {name: f"unavailable: {why}" if (why := obstacle(name)) else "available" for name in NAMES[3:]}
+
+
 def uses_reference(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Kept simple, because torch.compile traces it."""
     if backend not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(NAMES)}, got {backend!r}")
-    return backend == "reference" or (backend == "auto" and device.type != "cpu")
+    if backend != "auto":
+        return backend == "reference"
+    if device.type != GPU:
+        return device.type != "cpu"
+    return dtype == torch.float64 or torch.version.hip is not None or not _HAS_TRITON
+
+
+def choose(problem: Problem) -> str:
+    """The backend that `auto` stands for, where that is not the reference."""
+    p = problem
+    if p.device.type != GPU:
+        return "cpu"
+    per_sample = p.n * (p.n * p.d + p.hidden * (p.d_out + p.d * (p.n if p.paired else 1)))
+    small = p.graphs * max(p.batch, 16) * per_sample <= LAUNCH_BOUND_WORK
+    built_for_card = _cuda and torch.cuda.get_device_properties(p.device).major >= 8
+    return "cuda" if small and built_for_card and cuda_takes(p) else "triton"
+
+
+def cuda_takes(problem: Problem) -> bool:
+    return _cuda.supports(_cuda.Problem(*_fields(problem), str(problem.dtype)))
 
 
 def prepare(backend: str, problem: Problem) -> Kernels:
-    return _cpu_kernels(problem)
+    backend = choose(problem) if backend == "auto" else backend
+    if backend == "cpu":
+        return _cpu_kernels(problem)
+    if backend not in ("triton", "cuda"):
+        raise ValueError(f"the registered operators take the backends auto, cpu, triton and cuda, got {backend!r}")
+    if why := obstacle(backend):
+        raise RuntimeError(f'backend "{backend}" is unavailable: {why}')
+    if problem.device.type != GPU and not (backend == "triton" and _interpreting()):
+        raise ValueError(f'backend "{backend}" takes CUDA tensors, but A is on {problem.device}')
+    if problem.dtype == torch.float64:
+        raise TypeError(f'backend "{backend}" takes float32, bfloat16 or float16, but A is float64')
+    kernels = _triton_kernels(problem) if backend == "triton" else _cuda_kernels(problem)
+    return Kernels(*(_on_device(problem.device, run) for run in kernels)) if problem.device.type == GPU else kernels
 
 
-def _native_problem(p: Problem) -> _native.Problem:
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _fields(p: Problem) -> tuple[Any, ...]:
+    # Triton's interpreter plays a small card, on which small problems are already cut up as large ones are.
+    multiprocessors = torch.cuda.get_device_properties(p.device).multi_processor_count if p.device.type == GPU else 4
     sizes = p.graphs, p.batch, p.n, p.d, p.hidden, p.d_out
-    return _native.Problem(p.solve, p.mix, p.acyclicity, *sizes, p.paired, str(p.dtype), p.scale)
+    return p.solve, p.mix, p.acyclicity, *sizes, p.paired, p.scale, multiprocessors
 
 
 def _cpu_kernels(problem: Problem) -> Kernels:
     if problem.device.type != "cpu":
         raise ValueError(f'backend "cpu" takes CPU tensors, but A is on {problem.device}')
-    kernels, native = dict(_native.instruction_sets())[instruction_set()], _native_problem(problem)
+    kernels = cpu_module()
+    native = _cpu.Problem(*_fields(problem), str(problem.dtype))
     forward, backward, threads = kernels.forward, kernels.backward, torch.get_num_threads
     return Kernels(
         lambda tensors: forward(native, tensors, threads()), lambda tensors: backward(native, tensors, threads())
     )
+
+
+def _triton_kernels(problem: Problem) -> Kernels:
+    import cvae_fast_kernels as kernels
+
+    sizes = kernels.Sizes(*_fields(problem))
+    return Kernels(partial(kernels.forward, sizes), partial(kernels.backward, sizes))
+
+
+def _cuda_kernels(problem: Problem) -> Kernels:
+    native, device = _cuda.Problem(*_fields(problem), str(problem.dtype)), problem.device
+    if not cuda_takes(problem):
+        raise ValueError(
+            f'backend "cuda" takes n up to 32 and n·(3d + 2H + d_out) up to 5,000, got n = {problem.n}, '
+            f"d = {problem.d}, H = {problem.hidden}, d_out = {problem.d_out}"
+        )
+    index, workspace_size = device.index or 0, _cuda.workspace_size(native)
+
+    def forward(tensors: Tensors) -> None:
+        _cuda.forward(native, tensors, index, torch.cuda.current_stream(index).cuda_stream)
+
+    def backward(tensors: Tensors) -> None:
+        workspace = torch.empty(workspace_size, dtype=torch.float32, device=device)
+        _cuda.backward(native, tensors, workspace.data_ptr(), index, torch.cuda.current_stream(index).cuda_stream)
+
+    return Kernels(forward, backward)
+
+
+def _on_device(device: torch.device, run: Callable[[Tensors], None]) -> Callable[[Tensors], None]:
+    def guarded(tensors: Tensors) -> None:
+        with torch.cuda.device(device.index):
+            run(tensors)
+
+    return guarded

@@ -1,0 +1,41 @@
+"""Triton kernels for the causal operators. `forward` and `backward` run a problem's stages.
+
+Tensors are contiguous and of any float type up to 32 bits; all arithmetic is in float32. Sums over the
+batch go through per-program partial results, added in a fixed order, so every run gives the same bits.
+"""
+
+from typing import Any
+
+import torch
+
+from cvae_fast_kernels import acyclicity, mix, solve
+from cvae_fast_kernels.common import Sizes, sum_parts
+from cvae_fast_kernels.products import along_concepts, outer_parts, outer_sums
+
+__all__ = ["Sizes", "backward", "forward"]
+
+
+def forward(p: Sizes, tensors: tuple[Any, ...]) -> None:
+    A, x, w1, b1, w2, b2, z, y, h, saved = tensors
+    if p.solve:
+        solve.invert(p, A, saved[:, 0])
+        along_concepts(p, saved[:, 0], x, z)
+    if p.mix:
+        mix.forward(p, A, z if p.solve else x, w1, b1, w2, b2, y)
+    if p.acyclicity:
+        acyclicity.forward(p, A, h, saved[:, -1])
+
+
+def backward(p: Sizes, tensors: tuple[Any, ...]) -> None:
+    A, z, w1, b1, w2, saved, grad_z, grad_y, grad_h, grad_A, grad_x, *grad_weights = tensors
+    # Each stage leaves its share of A's gradient in its own slots.
+    mix_slots = 0 if not p.mix else 1 if p.paired else outer_parts(p)
+    slots = A.new_empty((p.graphs, mix_slots + p.solve * outer_parts(p), p.n, p.n), dtype=torch.float32)
+    from_mix = None
+    if p.mix:
+        from_mix = torch.empty_like(z, dtype=torch.float32) if p.solve else grad_x
+        mix.backward(p, A, z, w1, b1, w2, grad_y, from_mix, grad_weights, slots[:, :mix_slots])
+    if p.solve:
+        along_concepts(p, saved[:, 0].mT, grad_z, grad_x, plus=from_mix)
+        outer_sums(p, z, grad_x, slots[:, mix_slots:])
+    sum_parts(slots.flatten(2), grad_A, (grad_h, saved[:, -1]) if p.acyclicity else None)

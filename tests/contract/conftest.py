@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from bench import accuracy, cases
-from cvae_fast import _native, ops
-from cvae_fast.ops import dispatch, plan
+from cvae_fast import _cpu, ops
+from cvae_fast.ops import backends
 from cvae_fast.ops.problem import OPERATORS
+from tests.emulation import forget_plans, pretend_cpu_is_gpu
 
 
 @dataclass(frozen=True)
@@ -18,17 +19,15 @@ class Target:
     backend: str
     device: str = "cpu"
     isa: str = ""
-    float64: bool = True
-    largest_n: int = 1 << 30
 
     def operator(self, name):
         return partial(getattr(ops, name), backend=self.backend)
 
     def arguments(self, name, shape, dtype=torch.float32, seed=0):
-        if dtype == torch.float64 and not self.float64:
+        if dtype == torch.float64 and self.backend in ("triton", "cuda"):
             pytest.skip("this backend leaves float64 to the reference")
-        if shape.n > self.largest_n:
-            pytest.skip(f"this backend stops at n = {self.largest_n}")
+        if shape.n > 32 and self.backend == "cuda":
+            pytest.skip("this backend stops at n = 32")
         return cases.arguments(name, shape, dtype, self.device, seed)
 
     def check(self, name, inputs, function=None):
@@ -41,14 +40,13 @@ class Target:
 
 TARGETS = {
     "reference": Target("reference"),
-    **{f"cpu-{isa}": Target("cpu", isa=isa) for isa, _ in _native.instruction_sets()},
+    **{f"cpu-{isa}": Target("cpu", isa=isa) for isa, _ in _cpu.instruction_sets()},
 }
-CHOSEN = os.environ.get("CVAE_FAST_TARGETS", ",".join(TARGETS)).split(",")
-
-
-def forget_plans():
-    plan.plan_for.cache_clear()
-    dispatch._eager_plan.cache_clear()
+GPU_TARGETS = {"triton": Target("triton", "cuda"), "cuda": Target("cuda", "cuda")}
+DEFAULT = [*TARGETS, *(name for name in GPU_TARGETS if torch.cuda.is_available() and not backends.obstacle(name))]
+CHOSEN = os.environ.get("CVAE_FAST_TARGETS", ",".join(DEFAULT)).split(",")
+# These two need a process of their own; tests/test_emulation.py starts them.
+TARGETS |= GPU_TARGETS | {"triton-interpreter": Target("triton"), "cuda-shim": Target("cuda")}
 
 
 @pytest.fixture(params=CHOSEN)
@@ -56,6 +54,8 @@ def target(request, monkeypatch):
     chosen = TARGETS[request.param]
     monkeypatch.setenv("CVAE_FAST_ISA", chosen.isa)
     forget_plans()
+    if request.param == "cuda-shim":
+        pretend_cpu_is_gpu(monkeypatch)
     yield chosen
     forget_plans()
 

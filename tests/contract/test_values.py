@@ -19,6 +19,7 @@ SMALL_SHAPES = [
     Shape(19, 2, 1, 16, G=3, d_out=2),
     Shape(35, 7, 5, 9, G=1, d_out=1),
     Shape(5, 3, 37, 70),
+    Shape(6, 12, 9, 170, paired=False, d_out=40),
     Shape(9, 18, 2, 3),
     Shape(6, 32, 1, 4, paired=False),
     Shape(2, 35, 3, 5),
@@ -40,6 +41,11 @@ LARGE_SHAPES = [
 @pytest.mark.parametrize("shape", SMALL_SHAPES, ids=str)
 def test_small_shapes(target, name, shape):
     target.check(name, target.arguments(name, shape))
+
+
+@pytest.mark.parametrize("shape", [Shape(300, 2, 1, 2, G=2), Shape(300, 3, 2, 3, paired=False)], ids=str)
+def test_many_tiles_for_each_gpu_block(target, shape):
+    target.check("causal_block", target.arguments("causal_block", shape))
 
 
 @pytest.mark.large

@@ -1,0 +1,72 @@
+"""`python -m bench`: the operators beside their rivals. docs/performance.md has the method."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from typer import Option
+
+from bench import cases, machine, plots, suite, tables
+from cvae_fast.ops.problem import OPERATORS
+
+
+def main(
+    shape: Annotated[list[str] | None, Option(help="B,n,d,H and any of shared, G=64, d_out=1. Repeatable.")] = None,
+    operator: Annotated[list[str] | None, Option(help="Only this operator. Repeatable.")] = None,
+    random: Annotated[int, Option(help="This many new shapes, in place of the grid.")] = 0,
+    seed: Annotated[int | None, Option(help="For --random.")] = None,
+    bf16: Annotated[bool, Option("--bf16", help="For --shape.")] = False,
+    threads: Annotated[int | None, Option(min=1, help="By default torch's own count.")] = None,
+    device: Annotated[str | None, Option(help="cpu or cuda; by default a GPU if there is one.")] = None,
+    isa: Annotated[str | None, Option(help="Force avx2 or baseline for our CPU kernels.")] = None,
+    compile: Annotated[bool, Option(help="Include torch.compile, which takes some seconds a point.")] = True,
+    out: Annotated[Path | None, Option(help="The results file.")] = None,
+    plot: Annotated[bool, Option(help="Draw two plots beside the results file.")] = True,
+    compare: Annotated[Path | None, Option(exists=True, help="An earlier results file; regressions fail the run.")] = None,
+) -> None:
+    """Check and time every operator, forward and forward + backward, beside the best alternatives."""
+    if isa:
+        os.environ["CVAE_FAST_ISA"] = isa
+    device, threads = device or ("cuda" if torch.cuda.is_available() else "cpu"), threads or torch.get_num_threads()
+    torch.set_num_threads(threads)
+    if unknown := set(operator or ()) - set(OPERATORS):
+        raise typer.BadParameter(f"unknown operator {unknown.pop()!r}; the operators are {', '.join(OPERATORS)}")
+    try:
+        shapes = [cases.parse_shape(text) for text in shape or ()]
+    except (TypeError, ValueError):
+        raise typer.BadParameter("a shape is B,n,d,H followed by any of shared, G=64 and d_out=1") from None
+    chosen = [cases.Point(name, each, "bfloat16" if bf16 else "float32") for each in shapes for name in OPERATORS]
+    points = chosen + cases.random_points(random, seed) or cases.GRID
+    earlier = json.loads(compare.read_text())["records"] if compare else []
+    facts, records = machine.description(device), []
+    out = out or Path("runs", "bench", f"{device}.json")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    print(", ".join(f"{name}: {value}" for name, value in facts.items()), tables.HEADER, sep="\n\n")
+    for point in points:
+        if point.operator in (operator or OPERATORS):
+            records.append(suite.measure(point, device, threads, compile))
+            print(tables.row(records[-1]), flush=True)
+            write_results(out, {"machine": facts}, records)
+    print(f"\n{tables.summary(records)}")
+    if plot:
+        plots.speed_ups(records).savefig(out.with_name(f"{out.stem}-speed-up.png"))
+        plots.roofline(records).savefig(out.with_name(f"{out.stem}-roofline.png"))
+    if compare:
+        slower = tables.regressions(records, earlier)
+        print("Regressions:" if slower else "No regressions.", *slower, sep="\n")
+        sys.exit(bool(slower))
+
+
+def write_results(path: Path, head: dict[str, object], records: list[tables.Record]) -> None:
+    """JSON with a record on each line, to four digits."""
+    rounded = json.loads(json.dumps(records), parse_float=lambda text: float(f"{float(text):.4g}"))
+    lines = ",\n".join(map(json.dumps, rounded))
+    path.write_text(f'{json.dumps(head)[:-1]}, "records": [\n{lines}\n]}}\n')
+
+
+if __name__ == "__main__":
+    typer.run(main)

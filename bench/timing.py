@@ -1,0 +1,77 @@
+"""Time and memory of calls."""
+
+import ctypes
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+
+Key = TypeVar("Key")
+Call = Callable[[], object]
+
+
+class Time(NamedTuple):
+    median: float  # seconds
+    spread: float  # the interquartile range, over the median
+
+
+def _seconds(call: Call, repeats: int, device: str) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def in_turn(calls: Mapping[Key, Call], device: str, rounds: int = 9, burst: float = 0.012) -> dict[Key, Time]:
+    """Times the calls in turn, `burst` seconds at a time, so that a drifting clock favours none of them."""
+    repeats = {key: max(1, int(burst / min(_seconds(call, 1, device) for _ in range(3)))) for key, call in calls.items()}
+    samples = [{key: _seconds(call, repeats[key], device) for key, call in calls.items()} for _ in range(rounds)]
+    quartiles = {key: statistics.quantiles([sample[key] for sample in samples]) for key in calls}
+    return {key: Time(median, (high - low) / median) for key, (low, median, high) in quartiles.items()}
+
+
+def graphed(call: Call) -> Call:
+    """The call's GPU work, replayed as a CUDA graph."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            call()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph.replay
+
+
+def peak_bytes(call: Call, device: str) -> int:
+    """The most memory that the call holds at once, its results and any scratch included."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    threads = torch.get_num_threads()
+
+    def resident(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
+
+    def measure() -> int:
+        torch.set_num_threads(threads)
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+        before = resident("VmRSS")
+        results = call()
+        peak = max(resident("VmHWM"), resident("VmRSS"))
+        del results
+        return peak - before
+
+    # A new thread, so that the scratch which a thread keeps between calls is counted.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(measure).result()

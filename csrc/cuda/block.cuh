@@ -1,0 +1,108 @@
+// What one thread block works with: its arrays, its shared memory and its loops.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "../math/scalar.h"
+#include "kernels.h"
+
+namespace cvae::cuda {
+
+constexpr int kWarp = 32, kThreads = 128;
+constexpr int kBlocksPerMultiprocessor = 4;  // which leaves a thread 128 registers
+constexpr unsigned kWholeWarp = 0xffffffff;
+// A thread keeps this many samples' sums in registers, to use each weight that it loads this many times.
+constexpr int kSamplesPerThread = 4;
+
+extern __shared__ float shared_memory[];
+
+// One graph's share of one of the caller's arrays, as float32.
+struct Array {
+  void* data;
+  Index offset;
+  Dtype dtype;
+
+  __device__ float operator[](Index at) const {
+    if (dtype == Dtype::float32) return static_cast<const float*>(data)[offset + at];
+    const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[offset + at];
+    return dtype == Dtype::bfloat16 ? from_bfloat16(bits) : from_float16(bits);
+  }
+
+  __device__ void set(Index at, float value) const {
+    if (dtype == Dtype::float32)
+      static_cast<float*>(data)[offset + at] = value;
+    else
+      static_cast<std::uint16_t*>(data)[offset + at] = dtype == Dtype::bfloat16 ? to_bfloat16(value) : to_float16(value);
+  }
+};
+
+// A problem's sizes as the device wants them, and how it is cut up. Offsets into shared memory are in floats.
+struct Layout {
+  Problem p;
+  int n, d, hidden, d_out, inputs;  // `inputs` is for each concept
+  int tile;                         // samples that a block holds at once: a multiple of kSamplesPerThread
+  int parts;                        // blocks that share each graph's batch
+  // A sample's row in shared memory has an odd length, so that neighbouring samples use different banks.
+  int z_row, hidden_row, y_row;
+  int A, inverse, grad_A, z, other_z, grad_z, activations, grad_pre, grad_y, shared_floats;
+
+  __device__ Array slice(const void* data, Index graph, Index size) const {
+    return {const_cast<void*>(data), graph * size, p.dtype};
+  }
+  // The samples from `first` on, of an array [G,B,n,width].
+  __device__ Array samples(const void* data, Index graph, Index first, int width) const {
+    return slice(data, graph * p.batch + first, n * width);
+  }
+};
+
+// Where each gradient starts among one part's sums.
+struct SumOffsets {
+  int w1, b1, w2, b2, total;
+
+  __host__ __device__ explicit SumOffsets(const Layout& l)
+      : w1(l.n * l.n),
+        b1(w1 + l.n * l.inputs * l.hidden),
+        w2(b1 + l.n * l.hidden),
+        b2(w2 + l.n * l.hidden * l.d_out),
+        total(b2 + l.n * l.d_out) {}
+};
+
+// Shares the cells of a rows × columns table among the block's threads, neighbours along a row.
+template <class Body>
+__device__ __forceinline__ void for_cells(int rows, int columns, Body body) {
+  for (int cell = threadIdx.x; cell < rows * columns; cell += kThreads) body(cell / columns, cell % columns);
+}
+
+__device__ __forceinline__ float warp_sum(float value) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
+  return value;
+}
+
+// Copies `count` samples into a tile, and fills the rest of it with zeros.
+__device__ __forceinline__ void load_tile(const Layout& l, float* tile, int row, Array from, int count, int width) {
+  for_cells(l.tile, width, [&](int t, int k) { tile[t * row + k] = t < count ? from[t * width + k] : 0.f; });
+}
+
+// Gives emit(t, i·d + k, Σ_j matrix[i·row_step + j·column_step] · tile[t, j, k]).
+template <class Emit>
+__device__ __forceinline__ void along_concepts(const Layout& l, const float* matrix, int row_step, int column_step,
+                                               const float* tile, Emit emit) {
+  for_cells(l.tile, l.n * l.d, [&](int t, int at) {
+    const float *row = matrix + at / l.d * row_step, *column = tile + t * l.z_row + at % l.d;
+    float total = 0;
+    for (int j = 0; j < l.n; ++j) total += row[j * column_step] * column[j * l.d];
+    emit(t, at, total);
+  });
+}
+
+// sums[j, i] += Σ_{t,k} left[t, j, k] · right[t, i, k]
+__device__ __forceinline__ void add_outer(const Layout& l, float* sums, const float* left, const float* right, int count) {
+  for_cells(l.n, l.n, [&](int j, int i) {
+    float total = 0;
+    for (int t = 0; t < count; ++t)
+      for (int k = 0; k < l.d; ++k) total += left[t * l.z_row + j * l.d + k] * right[t * l.z_row + i * l.d + k];
+    sums[j * l.n + i] += total;
+  });
+}
+
+}  // namespace cvae::cuda

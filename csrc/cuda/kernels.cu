@@ -1,0 +1,186 @@
+// All stages of a problem in one launch forward, and two backward.
+#include <stdexcept>
+#include <string>
+
+#include "graph.cuh"
+#include "mix.cuh"
+
+namespace cvae::cuda {
+namespace {
+
+// Each graph has `parts` blocks for its batch, and one more for the acyclicity term. Every batch block
+// inverts for itself, which is quicker than waiting for another to.
+template <int kN>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) causal_forward(const __grid_constant__ Layout l, const Forward io) {
+  const int blocks = l.parts + l.p.acyclicity, part = blockIdx.x % blocks, n = l.n, width = n * l.d;
+  const Index graph = blockIdx.x / blocks;
+  float *A = shared_memory + l.A, *inverse = shared_memory + l.inverse, *z = shared_memory + l.z;
+  float* saved = static_cast<float*>(io.saved) + graph * l.p.saved_per_graph();
+  const Array given_A = l.slice(io.A, graph, n * n);
+  for_cells(1, n * n, [&](int, int at) { A[at] = given_A[at]; });
+  __syncthreads();
+  if (part == l.parts) return acyclicity(l, A, inverse, l.slice(io.h, graph, 1), saved + l.p.slope_offset());
+  if (l.p.solve) {
+    if (threadIdx.x < kWarp) invert_in_warp<kN>(inverse, A, n);
+    __syncthreads();
+    if (part == 0) for_cells(1, n * n, [&](int, int at) { saved[at] = inverse[at]; });
+  }
+  for (Index first = Index{part} * l.tile; first < l.p.batch; first += Index{l.parts} * l.tile) {
+    const int count = lesser<Index>(l.tile, l.p.batch - first);
+    float* x = l.p.solve ? shared_memory + l.other_z : z;
+    load_tile(l, x, l.z_row, l.samples(io.x, graph, first, l.d), count, width);
+    __syncthreads();
+    if (l.p.solve) {
+      const Array out = l.samples(io.z, graph, first, l.d);
+      along_concepts(l, inverse, n, 1, x, [&](int t, int at, float total) {
+        if (t < count) out.set(t * width + at, total);
+        z[t * l.z_row + at] = total;
+      });
+      __syncthreads();
+    }
+    if (l.p.mix)
+      Mixer(l, graph, io.w1, io.b1, io.w2).forward(l.slice(io.b2, graph, n * l.d_out), l.samples(io.y, graph, first, l.d_out), count);
+  }
+}
+
+// The batch's gradient, and each part's sums for the parameters' gradients.
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) causal_backward(const __grid_constant__ Layout l, const Backward io, float* workspace) {
+  const int part = blockIdx.x % l.parts, n = l.n, width = n * l.d;
+  const Index graph = blockIdx.x / l.parts;
+  float *inverse = shared_memory + l.inverse, *grad_A = shared_memory + l.grad_A, *z = shared_memory + l.z;
+  float *grad_z = shared_memory + l.grad_z, *grad_eps = shared_memory + l.other_z;
+  float* sums = workspace + Index{blockIdx.x} * SumOffsets(l).total;
+  for_cells(1, n * n, [&](int, int at) {
+    shared_memory[l.A + at] = l.slice(io.A, graph, n * n)[at];
+    if (l.p.solve) inverse[at] = static_cast<const float*>(io.saved)[graph * l.p.saved_per_graph() + at];
+    grad_A[at] = 0;
+  });
+  // An empty batch is one empty tile, so that the sums are still written.
+  Index first = Index{part} * l.tile;
+  do {
+    const int count = lesser<Index>(l.tile, l.p.batch - first);
+    const Array grad_x = l.samples(io.grad_x, graph, first, l.d);
+    load_tile(l, z, l.z_row, l.samples(io.z, graph, first, l.d), count, width);
+    if (l.p.mix) {
+      load_tile(l, shared_memory + l.grad_y, l.y_row, l.samples(io.grad_y, graph, first, l.d_out), count, n * l.d_out);
+      __syncthreads();
+      Mixer(l, graph, io.w1, io.b1, io.w2).backward(sums, first == Index{part} * l.tile, count);
+    }
+    if (l.p.solve) {
+      const Array upstream = l.samples(io.grad_z, graph, first, l.d);
+      for_cells(l.tile, width, [&](int t, int at) {
+        float& total = grad_z[t * l.z_row + at];
+        total = t < count ? upstream[t * width + at] + (l.p.mix ? total : 0.f) : 0.f;
+      });
+      __syncthreads();
+      along_concepts(l, inverse, 1, n, grad_z, [&](int t, int at, float total) {
+        if (t < count) grad_x.set(t * width + at, total);
+        grad_eps[t * l.z_row + at] = total;
+      });
+      __syncthreads();
+      add_outer(l, grad_A, z, grad_eps, count);
+      __syncthreads();
+    } else if (io.grad_x) {
+      for_cells(count, width, [&](int t, int at) { grad_x.set(t * width + at, grad_z[t * l.z_row + at]); });
+    }
+  } while ((first += Index{l.parts} * l.tile) < l.p.batch);
+  for_cells(1, n * n, [&](int, int at) { sums[at] = grad_A[at]; });
+}
+
+// Adds the parts in a fixed order, and the acyclicity term's gradient.
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) causal_sum_parts(const __grid_constant__ Layout l, const Backward io, const float* workspace) {
+  const SumOffsets offsets(l);
+  const Index cell = Index{blockIdx.x} * kThreads + threadIdx.x, graph = cell / offsets.total;
+  const int at = cell % offsets.total;
+  if (graph >= l.p.graphs) return;
+  float total = 0;
+  for (int part = 0; part < l.parts; ++part) total += workspace[(graph * l.parts + part) * offsets.total + at];
+  if (at < offsets.w1 && l.p.acyclicity) {
+    const float* slope = static_cast<const float*>(io.saved) + graph * l.p.saved_per_graph() + l.p.slope_offset();
+    total += l.slice(io.grad_h, graph, 1)[0] * slope[at];
+  }
+  const auto deliver = [&](void* to, int begin, int end) {
+    if (begin <= at && at < end) l.slice(to, graph, end - begin).set(at - begin, total);
+  };
+  deliver(io.grad_A, 0, offsets.w1);
+  deliver(io.grad_w1, offsets.w1, offsets.b1);
+  deliver(io.grad_b1, offsets.b1, offsets.w2);
+  deliver(io.grad_w2, offsets.w2, offsets.b2);
+  deliver(io.grad_b2, offsets.b2, offsets.total);
+}
+
+constexpr Index kDefaultSharedFloats = (48 << 10) / 4, kMostSharedFloats = (96 << 10) / 4;
+constexpr Index kMostWorkspaceFloats = 16 << 20;
+
+// What one sample takes in backward, which needs more than forward.
+Index floats_per_sample(const Problem& p) { return p.n * (3 * p.d + 2 * p.hidden + p.d_out) + 6; }
+
+Layout layout_of(const Problem& p) {
+  Layout l{};
+  l.p = p, l.n = p.n, l.d = p.d, l.hidden = p.hidden, l.d_out = p.d_out, l.inputs = p.inputs_per_concept();
+  l.z_row = l.n * l.d | 1, l.hidden_row = l.n * l.hidden | 1, l.y_row = l.n * l.d_out | 1;
+  // Small tiles until the GPU is busy; then larger ones, as far as shared memory goes.
+  const Index busy_blocks = 2 * p.multiprocessors;
+  const Index room = (kDefaultSharedFloats - 4 * p.n * p.n) / floats_per_sample(p);
+  const Index wanted = lesser(ceil_div(p.graphs * p.batch, busy_blocks), lesser<Index>(p.batch, 64));
+  l.tile = kSamplesPerThread * greater<Index>(1, lesser(ceil_div(wanted, kSamplesPerThread), room / kSamplesPerThread));
+  const Index most_parts = lesser(2 * busy_blocks, kMostWorkspaceFloats / SumOffsets(l).total) / greater<Index>(1, p.graphs);
+  l.parts = p.solve || p.mix ? greater<Index>(1, lesser(ceil_div(p.batch, l.tile), most_parts)) : 0;
+  const auto take = [&](int floats) { return (l.shared_floats += floats) - floats; };
+  l.A = take(l.n * l.n);
+  l.inverse = take(l.n * l.n);  // the acyclicity block uses these three as its scratch
+  l.grad_A = take(2 * l.n * l.n);
+  l.z = take(l.tile * l.z_row);
+  l.other_z = take(l.tile * l.z_row);
+  l.grad_z = take(l.tile * l.z_row);
+  l.activations = take(l.tile * l.hidden_row);
+  l.grad_pre = take(l.tile * l.hidden_row);
+  l.grad_y = take(l.tile * l.y_row);
+  return l;
+}
+
+void check(cudaError_t error, const char* what) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // or the next call would report it again
+  throw std::runtime_error(std::string("cvae-fast: CUDA could not ") + what + ": " + cudaGetErrorString(error));
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), Index blocks, Index shared_floats, Queue queue, Arguments... arguments) {
+  if (blocks == 0) return;
+  if (blocks > 0x7fffffff) throw std::runtime_error("cvae-fast: too many graphs for one CUDA launch");
+  check(cudaSetDevice(queue.device), "select the device");
+  if (shared_floats > kDefaultSharedFloats)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 4 * kMostSharedFloats), "reserve shared memory");
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(blocks);
+  config.blockDim = dim3(kThreads);
+  config.dynamicSmemBytes = 4 * shared_floats;
+  config.stream = static_cast<cudaStream_t>(queue.stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+}  // namespace
+
+bool supports(const Problem& p) {
+  return p.n <= kLargestN && 4 * p.n * p.n + kSamplesPerThread * floats_per_sample(p) <= kMostSharedFloats;
+}
+
+Index workspace_size(const Problem& p) {
+  const Layout l = layout_of(p);
+  return p.graphs * l.parts * SumOffsets(l).total;
+}
+
+void forward(const Problem& p, const Forward& io, Queue queue) {
+  const Layout l = layout_of(p);
+  const auto kernel = p.n <= 4 ? causal_forward<4> : p.n <= 8 ? causal_forward<8> : p.n <= 16 ? causal_forward<16> : causal_forward<32>;
+  launch(kernel, p.graphs * (l.parts + p.acyclicity), l.shared_floats, queue, l, io);
+}
+
+void backward(const Problem& p, const Backward& io, float* workspace, Queue queue) {
+  const Layout l = layout_of(p);
+  launch(causal_backward, p.graphs * l.parts, l.shared_floats, queue, l, io, workspace);
+  launch(causal_sum_parts, ceil_div(p.graphs * SumOffsets(l).total, kThreads), 0, queue, l, io, workspace);
+}
+
+}  // namespace cvae::cuda

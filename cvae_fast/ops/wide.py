@@ -1,0 +1,75 @@
+"""The three passes over a linear layer `[rows,columns]` whose weights dwarf its batch.
+
+Batches have their samples along the second axis. Float32 on the CPU runs in our kernels. Otherwise torch
+does it a block of rows at a time, so that neither a whole gradient nor a whole 16-bit copy ever exists.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cvae_fast.ops.backends import cpu_module
+
+
+class AdamStep(NamedTuple):
+    """mean += mean_rate·(g − mean); square likewise with g²; weights −= step_size·mean / (√square + eps)."""
+
+    mean_rate: float
+    square_rate: float
+    step_size: float
+    eps: float
+
+    @classmethod
+    def at(cls, step: int, lr: float, betas: tuple[float, float], eps: float) -> "AdamStep":
+        correction = (1 - betas[1] ** step) ** 0.5
+        return cls(1 - betas[0], 1 - betas[1], lr * correction / (1 - betas[0] ** step), eps * correction)
+
+    def apply(self, weights: Tensor, mean: Tensor, square: Tensor, gradient: Tensor) -> None:
+        mean.lerp_(gradient, self.mean_rate)
+        square.mul_(1 - self.square_rate).addcmul_(gradient, gradient, value=self.square_rate)
+        weights.addcdiv_(mean, square.sqrt().add_(self.eps), value=-self.step_size)
+
+
+def add_forward(weights: Tensor, inputs: Tensor, out: Tensor, precision: torch.dtype) -> None:
+    """out `[rows,B]` += weights @ inputs `[columns,B]`."""
+    if _kernels_take(precision, weights, inputs, out):
+        cpu_module().wide_forward(weights, inputs, out, torch.get_num_threads())
+        return
+    inputs = inputs.to(precision)
+    for block, part in _blocks(weights, out):
+        part += block.to(precision) @ inputs
+
+
+def input_gradient(weights: Tensor, grads: Tensor, precision: torch.dtype) -> Tensor:
+    """weightsᵀ @ grads `[rows,B]`."""
+    out = weights.new_zeros(weights.shape[1], grads.shape[1])
+    if _kernels_take(precision, weights, grads):
+        cpu_module().wide_backward(weights, grads, out, torch.get_num_threads())
+        return out
+    for block, part in _blocks(weights, grads.to(precision)):
+        out += block.to(precision).T @ part
+    return out
+
+
+def adam(
+    weights: Tensor, mean: Tensor, square: Tensor, grads: Tensor, inputs: Tensor, step: AdamStep, precision: torch.dtype
+) -> None:
+    """Updates in place with the gradient grads `[rows,B]` @ inputs `[B,columns]`."""
+    if _kernels_take(precision, weights, mean, square, grads, inputs):
+        cpu_module().wide_adam(weights, grads, inputs, mean, square, *step, torch.get_num_threads())
+        torch.autograd.graph.increment_version(weights)
+        return
+    inputs = inputs.to(precision)
+    for block, means, squares, part in _blocks(weights, mean, square, grads.to(precision)):
+        step.apply(block, means, squares, (part @ inputs).to(block.dtype))
+
+
+def _kernels_take(precision: torch.dtype, *tensors: Tensor) -> bool:
+    return precision == torch.float32 and all(x.is_cpu and x.dtype == precision and x.is_contiguous() for x in tensors)
+
+
+def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    size = 1 << 19 if tensors[0].is_cpu else 1 << 23  # what a cache holds
+    return zip(*(x.split(max(32, size // tensors[0].shape[1])) for x in tensors), strict=True)

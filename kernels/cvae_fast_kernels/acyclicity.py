@@ -1,0 +1,94 @@
+"""H(A) and dH/dA, from one power. With X = c·A∘A and E = (I + X)ⁿ⁻¹ − I:
+
+H = Σ X∘Eᵀ + tr X + tr E, in which nothing cancels, and dH/dA = 2cn · A∘(Eᵀ + I).
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cvae_fast_kernels.common import ON_CHIP, Sizes, load_tile, matrix_tile, product, split, store_tile, sum_parts
+
+
+@triton.jit
+def _trace_and_slope(
+    a: tl.tensor, mirrored: tl.tensor, diagonal: tl.tensor, scale: float, N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    x = scale * a * a
+    terms = x * mirrored + tl.where(diagonal, x + mirrored, 0.0)
+    return tl.sum(tl.sum(terms, axis=1), axis=0), 2 * N * scale * a * tl.where(diagonal, mirrored + 1, mirrored)
+
+
+@triton.jit
+def _on_chip(
+    A: tl.tensor, h: tl.tensor, slope: tl.tensor, graph_step: int, scale: float, N: tl.constexpr, BITS: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    graph, index = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    present = index < N
+    # Powers of Xᵀ are Eᵀ, which is what the trace and the slope need.
+    transposed = load_tile(A + graph * N * N, index, present, index * N, present)
+    base = scale * transposed * transposed
+    excess = base if N > 1 else tl.zeros_like(base)
+    for done in range(1, BITS):
+        excess = 2 * excess + product(excess, excess)
+        if ((N - 1) >> (BITS - 1 - done)) & 1:
+            excess = excess + base + product(excess, base)
+    a = load_tile(A + graph * N * N, index * N, present, index, present)
+    trace, gradient = _trace_and_slope(a, excess, index[:, None] == index[None, :], scale, N)
+    tl.store(h + graph, trace.to(h.dtype.element_ty))
+    store_tile(slope + graph * graph_step, index * N, present, index, present, gradient)
+
+
+@triton.jit
+def _tile_indices(N: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    rest, column_block = split(tl.program_id(0).to(tl.int64), (N + TILE - 1) // TILE)
+    graph, row_block = split(rest, (N + TILE - 1) // TILE)
+    return graph, row_block * TILE + tl.arange(0, TILE), column_block * TILE + tl.arange(0, TILE)
+
+
+@triton.jit
+def _compose(a: tl.tensor, b: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
+    """I + out = (I + a)(I + b)."""
+    graph, i, j = _tile_indices(N, TILE)
+    rows = graph * N * N + i * N
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for first in range(0, N, TILE // 2):
+        k = first + tl.arange(0, TILE // 2).to(tl.int64)
+        total += product(load_tile(a, rows, i < N, k, k < N), load_tile(b, graph * N * N + k * N, k < N, j, j < N))
+    total += load_tile(a, rows, i < N, j, j < N) + load_tile(b, rows, i < N, j, j < N)
+    store_tile(out, rows, i < N, j, j < N, total)
+
+
+@triton.jit
+def _finish(
+    A: tl.tensor, excess: tl.tensor, traces: tl.tensor, slope: tl.tensor, graph_step: int, scale: float, N: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    graph, i, j = _tile_indices(N, TILE)
+    a = load_tile(A + graph * N * N, i * N, i < N, j, j < N)
+    mirrored = load_tile(excess + graph * N * N, i, i < N, j * N, j < N)
+    trace, gradient = _trace_and_slope(a, mirrored, i[:, None] == j[None, :], scale, N)
+    tl.store(traces + tl.program_id(0), trace)
+    store_tile(slope + graph * graph_step, i * N, i < N, j, j < N, gradient)
+
+
+def forward(p: Sizes, A: Tensor, h: Tensor, slope: Tensor) -> None:
+    tile, scale = matrix_tile(p.n), float(p.scale)
+    if p.n <= ON_CHIP:
+        _on_chip[(p.graphs,)](A, h, slope, slope.stride(0), scale, p.n, (p.n - 1).bit_length(), **tile)
+        return
+    tiles = triton.cdiv(p.n, tile["TILE"]) ** 2
+
+    def compose(a: Tensor, b: Tensor) -> Tensor:
+        out = torch.empty_like(a)
+        _compose[(p.graphs * tiles,)](a, b, out, p.n, **tile)
+        return out
+
+    base = excess = A.float().square().mul_(scale)
+    for bit in f"{p.n - 1:b}"[1:]:
+        excess = compose(excess, excess)
+        if bit == "1":
+            excess = compose(excess, base)
+    traces = base.new_empty((p.graphs, tiles, 1))
+    _finish[(p.graphs * tiles,)](A, excess, traces, slope, slope.stride(0), scale, p.n, **tile)
+    sum_parts(traces, h)
