@@ -1,8 +1,11 @@
 """`python -m bench`: the operators beside their rivals. docs/performance.md has the method."""
 
 import json
+import math
 import os
 import sys
+import time
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -25,10 +28,14 @@ def main(
     isa: Annotated[str | None, Option(help="Force avx2 or baseline for our CPU kernels.")] = None,
     compile: Annotated[bool, Option(help="Include torch.compile, which takes some seconds a point.")] = True,
     out: Annotated[Path | None, Option(help="The results file.")] = None,
+    seconds: Annotated[float | None, Option(help="Start no point after this long; operators then take turns.")] = None,
     plot: Annotated[bool, Option(help="Draw two plots beside the results file.")] = True,
-    compare: Annotated[Path | None, Option(exists=True, help="An earlier results file; regressions fail the run.")] = None,
+    compare: Annotated[
+        Path | None, Option(exists=True, help="An earlier results file; regressions fail the run.")
+    ] = None,
 ) -> None:
     """Check and time every operator, forward and forward + backward, beside the best alternatives."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory announces itself otherwise
     if isa:
         os.environ["CVAE_FAST_ISA"] = isa
     device, threads = device or ("cuda" if torch.cuda.is_available() else "cpu"), threads or torch.get_num_threads()
@@ -46,8 +53,12 @@ def main(
     out = out or Path("runs", "bench", f"{device}.json")
     out.parent.mkdir(parents=True, exist_ok=True)
     print(", ".join(f"{name}: {value}" for name, value in facts.items()), tables.HEADER, sep="\n\n")
+    if seconds:
+        turns = zip_longest(*([point for point in points if point.operator == name] for name in reversed(OPERATORS)))
+        points = [point for turn in turns for point in turn if point]
+    deadline = time.monotonic() + (seconds or math.inf)
     for point in points:
-        if point.operator in (operator or OPERATORS):
+        if point.operator in (operator or OPERATORS) and time.monotonic() < deadline:
             records.append(suite.measure(point, device, threads, compile))
             print(tables.row(records[-1]), flush=True)
             write_results(out, {"machine": facts}, records)

@@ -105,7 +105,9 @@ class PerConcept(nn.Module):
         self.nets = nn.ModuleList(nn.Sequential(first, nn.ELU(), second) for first, second in layers)
 
     def forward(self, A: Tensor, z: Tensor, *_: Tensor) -> Tensor:
-        inputs: Sequence[Tensor] = [(column[:, None] * z).flatten(1) for column in A.T] if self.paired else (A.T @ z).unbind(1)
+        inputs: Sequence[Tensor] = (
+            [(column[:, None] * z).flatten(1) for column in A.T] if self.paired else (A.T @ z).unbind(1)
+        )
         return torch.stack([net(x) for net, x in zip(self.nets, inputs, strict=True)], 1)
 
 

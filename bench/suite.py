@@ -72,6 +72,12 @@ def _our_backends(point: Point, inputs: Sequence[Tensor]) -> list[str]:
     return ["auto", *(name for name in usable if name != "cuda" or backends.cuda_takes(problem))]
 
 
+def _check_rival(found: Sequence[Tensor], expected: Sequence[Tensor], point: Point) -> None:
+    """A rival need only be roughly right: its bf16 rounds at every step, and its H cancels against n."""
+    found, expected = ([x.double() + point.shape.n * (x.dim() < 2) for x in each] for each in (found, expected))
+    accuracy.assert_close(found, expected, torch.bfloat16)
+
+
 def _contenders(point: Point, inputs: list[Tensor], compiling: bool) -> dict[str, dict[str, Call]]:
     operator, stages = OPERATORS[point.operator], _eager_stages(point, inputs)
     functions = {name: partial(getattr(ops, operator.name), backend=name) for name in _our_backends(point, inputs)}
@@ -81,15 +87,16 @@ def _contenders(point: Point, inputs: list[Tensor], compiling: bool) -> dict[str
         contenders["compiled"] = torch.compile(contenders["eager"], dynamic=False)
     expected = accuracy.outputs_and_gradients(operator.definition, accuracy.in_float64(inputs))
     for name, function in contenders.items():
-        # The rivals' acyclicity cancels, and their bf16 rounds at every step: they need only be roughly right.
-        dtype = inputs[0].dtype if name in OURS else torch.bfloat16
-        accuracy.assert_close(accuracy.outputs_and_gradients(function, inputs), expected, dtype)
+        found = accuracy.outputs_and_gradients(function, inputs)
+        accuracy.assert_close(found, expected, inputs[0].dtype) if name in OURS else _check_rival(
+            found, expected, point
+        )
     calls = {name: passes(function, inputs) for name, function in contenders.items()}
     outputs = expected[: -len(inputs)]
     if operator.mix and point.shape.G is None and point.shape.n <= 64:
         modules = rivals.PerConcept(*inputs[2:])
         function = _joined(stages | {"mix": modules})
-        accuracy.assert_close(accuracy.as_tuple(function(*inputs)), outputs, torch.bfloat16)
+        _check_rival(accuracy.as_tuple(function(*inputs)), outputs, point)
         calls["authors"] = passes(function, inputs, [*inputs[:2], *modules.parameters()])
     return calls | {"empty": passes(partial(_Empty.apply, [x.shape for x in outputs]), inputs)}
 

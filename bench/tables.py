@@ -6,7 +6,15 @@ from typing import Any
 
 Record = dict[str, Any]
 
-_COLUMNS = ("point", "ours, µs", "best rival, µs", "speed-up", "forward only", "share of floor", "peak MB, ours / rival")
+_COLUMNS = (
+    "point",
+    "ours, µs",
+    "best rival, µs",
+    "speed-up",
+    "forward only",
+    "share of floor",
+    "peak MB, ours / rival",
+)
 HEADER = f"| {' | '.join(_COLUMNS)} |\n|---|{'--:|' * (len(_COLUMNS) - 1)}"
 _NOISE = 0.1
 
@@ -59,5 +67,6 @@ def regressions(records: Sequence[Record], earlier: Sequence[Record]) -> list[st
     return [
         f"{new['point']}: {seconds(old) * 1e6:,.0f} -> {seconds(new) * 1e6:,.0f} µs, {speed_up(old):.1f}× -> {speed_up(new):.1f}×"
         for new in records
-        if (old := before.get(new["point"])) and min(seconds(new) / seconds(old), speed_up(old) / speed_up(new)) > 1 + _NOISE
+        if (old := before.get(new["point"]))
+        and min(seconds(new) / seconds(old), speed_up(old) / speed_up(new)) > 1 + _NOISE
     ]

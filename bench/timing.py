@@ -1,6 +1,7 @@
 """Time and memory of calls."""
 
 import ctypes
+import itertools
 import re
 import statistics
 import time
@@ -32,7 +33,9 @@ def _seconds(call: Call, repeats: int, device: str) -> float:
 
 def in_turn(calls: Mapping[Key, Call], device: str, rounds: int = 9, burst: float = 0.012) -> dict[Key, Time]:
     """Times the calls in turn, `burst` seconds at a time, so that a drifting clock favours none of them."""
-    repeats = {key: max(1, int(burst / min(_seconds(call, 1, device) for _ in range(3)))) for key, call in calls.items()}
+    repeats = {
+        key: max(1, int(burst / min(_seconds(call, 1, device) for _ in range(3)))) for key, call in calls.items()
+    }
     samples = [{key: _seconds(call, repeats[key], device) for key, call in calls.items()} for _ in range(rounds)]
     quartiles = {key: statistics.quantiles([sample[key] for sample in samples]) for key in calls}
     return {key: Time(median, (high - low) / median) for key, (low, median, high) in quartiles.items()}
@@ -57,6 +60,19 @@ def peak_bytes(call: Call, device: str) -> int:
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
+    # Each of the two can only miss memory: one sees nothing but tensors, the other nothing that malloc reuses.
+    return max(_peak_of_tensors(call), _peak_of_process(call))
+
+
+def _peak_of_tensors(call: Call) -> int:
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile and profile.kineto_results
+    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return max(itertools.accumulate(size for _, size in events), default=0)
+
+
+def _peak_of_process(call: Call) -> int:
     threads = torch.get_num_threads()
 
     def resident(field: str) -> int:

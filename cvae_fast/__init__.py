@@ -13,7 +13,19 @@ if TYPE_CHECKING:
     from cvae_fast.model import CausalVAE
     from cvae_fast.train import fit
 
-__all__ = ["CausalVAE", "InputError", "discover", "evaluate", "fit", "graph", "layers", "load", "load_data", "metrics", "ops"]
+__all__ = [
+    "CausalVAE",
+    "InputError",
+    "discover",
+    "evaluate",
+    "fit",
+    "graph",
+    "layers",
+    "load",
+    "load_data",
+    "metrics",
+    "ops",
+]
 
 _HOMES = {
     "CausalVAE": "model",
@@ -29,7 +41,11 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name) if name in _HOMES else import_module(f"{__name__}.{name}")
+    return (
+        getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in _HOMES
+        else import_module(f"{__name__}.{name}")
+    )
 
 
 def __dir__() -> list[str]:

@@ -75,7 +75,10 @@ def read_config(run: str | Path) -> dict[str, Any]:
 
 
 def load(
-    run: str | Path, device: str | torch.device = "cpu", encoder: nn.Module | None = None, decoder: nn.Module | None = None
+    run: str | Path,
+    device: str | torch.device = "cpu",
+    encoder: nn.Module | None = None,
+    decoder: nn.Module | None = None,
 ) -> ConceptModel:
     """Opens a run folder. One trained with your own `encoder` or `decoder` needs such a module again."""
     config = read_config(run)
@@ -124,7 +127,9 @@ def building(out: Path, overwrite: bool, resume: bool) -> Iterator[Path]:
         except BlockingIOError:
             raise InputError(f"another process is training into {out}") from None
         if (workspace / CHECKPOINT).exists() and not (resume or overwrite):
-            raise InputError(f"{workspace} holds an unfinished run; go on with --resume, or start again with --overwrite")
+            raise InputError(
+                f"{workspace} holds an unfinished run; go on with --resume, or start again with --overwrite"
+            )
         for leftover in workspace.iterdir():
             if leftover.name != LOSSES and not (resume and leftover.name == CHECKPOINT):
                 leftover.unlink()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from cvae_fast.data.dataset import Data, Split
+from cvae_fast.data.dataset import Data
 from cvae_fast.data.images import Images, ImageShape, as_batch, as_floats
 from cvae_fast.errors import InputError
 from cvae_fast.graph import Graph
@@ -32,6 +32,8 @@ class Recipe:
     steps: int
     betas: tuple[float, float] = (0.9, 0.99)
     constant_rate: bool = False  # otherwise the rates warm up, and later fall to zero
+    # A faster equivalent for one process on the CPU, where gradients need not be shared or captured.
+    local_optimiser: Callable[[], torch.optim.Optimizer] | None = None
 
 
 class Options(NamedTuple):
@@ -104,7 +106,7 @@ class ConceptModel(nn.Module, ABC):
     ) -> Self:
         """A model that is ready for its saved weights."""
 
-    def finish(self, split: Split) -> None:
+    def finish(self) -> None:
         """Whatever is left to do after the last training step."""
 
     @property

@@ -80,9 +80,17 @@ def _intervention_scores(
     return scores
 
 
-def describe(scores: dict[str, Any]) -> str:
+def table_of(scores: dict[str, Any]) -> pd.DataFrame:
+    """A row of text for each concept."""
     table = pd.DataFrame.from_dict(scores["concepts"], orient="index").astype(float)
-    table[["mic", "tic"]] = table[["mic", "tic"]].map("{:.1f}".format, na_action="ignore")
+    text = table.apply(lambda column: column.map(("{:.1f}" if column.name in ("mic", "tic") else "{:.3f}").format))
+    return text.mask(table.isna(), "-").rename(columns=_COLUMNS)
+
+
+def headline(scores: dict[str, Any]) -> str:
     ranks = "" if scores["mic"] is None else f"MIC {scores['mic']:.1f}  TIC {scores['tic']:.1f}  "
-    rows = table.rename(columns=_COLUMNS).to_string(float_format="{:.3f}".format, na_rep="-")
-    return f"{rows}\n\n{ranks}PSNR {scores['psnr']:.1f} dB  on {scores['test_images']} held-out images"
+    return f"{ranks}PSNR {scores['psnr']:.1f} dB  on {scores['test_images']} held-out images"
+
+
+def describe(scores: dict[str, Any]) -> str:
+    return f"{table_of(scores).to_string()}\n\n{headline(scores)}"

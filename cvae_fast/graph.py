@@ -80,7 +80,9 @@ def edge_records(graph: Graph) -> list[dict[str, Any]]:
 def from_records(concepts: Sequence[str], records: Iterable[dict[str, Any]]) -> Graph:
     graph = Graph()
     graph.add_nodes_from(concepts)
-    graph.add_edges_from((edge["cause"], edge["effect"], {name: edge[name] for name in EDGE_FIELDS}) for edge in records)
+    graph.add_edges_from(
+        (edge["cause"], edge["effect"], {name: edge[name] for name in EDGE_FIELDS}) for edge in records
+    )
     return graph
 
 
@@ -99,7 +101,7 @@ def to_dot(graph: Graph) -> str:
     # Graphviz keeps `weight` for layout, and wants an integer there.
     name = {node: json.dumps(node, ensure_ascii=False) for node in graph}
     edges = [
-        f'{name[cause]} -> {name[effect]} [label="{edge["weight"]:+.2f}", confidence={edge["confidence"]:.2f}'
+        f'{name[cause]} -> {name[effect]} [label="{edge["weight"]:+.2f}", confidence="{edge["confidence"]}"'
         f"{', style=dashed' if edge['uncertain'] else ''}]"
         for cause, effect, edge in graph.edges(data=True)
     ]
@@ -123,7 +125,9 @@ def describe(graph: Graph) -> str:
     lines = []
     width = max((len(cause) + len(effect) for cause, effect in graph.edges), default=0) + 4
     for cause, effect, edge in graph.edges(data=True):
-        line = f"{f'{cause} -> {effect}':{width}}  weight {edge['weight']:+.2f}  confidence {edge['confidence']:.2f}"
+        line = f"{f'{cause} -> {effect}':{width}}  weight {edge['weight']:+.2f}"
+        if edge["confidence"] is not None:  # the authors' method gives none
+            line += f"  confidence {edge['confidence']:.2f}"
         if edge["uncertain"]:
             doubt = "direction uncertain" if edge["reverse_confidence"] >= (1 - edge["confidence"]) / 2 else "uncertain"
             line += f"  {doubt}: settle it by requiring or forbidding {cause}:{effect}"

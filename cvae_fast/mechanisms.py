@@ -36,7 +36,7 @@ class Mechanisms(nn.Module):
 
     def block(self, eps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """z, the mask layer's output for it, and H(A)."""
-        return ops.causal_block(self.causal.A, eps, *self.mask.weights)
+        return ops.causal_block(self.causal.A, eps, *self.mask.weights, backend=self.mask.backend)
 
     def forward(self, z: Tensor) -> Tensor:
         return self.mask(self.causal.A, z)

@@ -54,7 +54,11 @@ class CausalVAE(ConceptModel):
     """
 
     def __init__(
-        self, graph: Graph, architecture: Architecture, encoder: nn.Module | None = None, decoder: nn.Module | None = None
+        self,
+        graph: Graph,
+        architecture: Architecture,
+        encoder: nn.Module | None = None,
+        decoder: nn.Module | None = None,
     ) -> None:
         super().__init__(graph, architecture.image_shape)
         self.architecture = architecture
@@ -62,7 +66,9 @@ class CausalVAE(ConceptModel):
         self.latents = n * architecture.d + extra
         self.encoder = ConvEncoder(shape) if encoder is None else encoder
         self.decoder: Decoder = (
-            PatchDecoder(shape, n * architecture.d, extra, architecture.patches) if decoder is None else ModuleDecoder(decoder, shape)
+            PatchDecoder(shape, n * architecture.d, extra, architecture.patches)
+            if decoder is None
+            else ModuleDecoder(decoder, shape)
         )
         with torch.no_grad():  # also gives lazy modules their sizes
             features = self.encoder.eval()(torch.zeros(2, *shape))[0].numel()
@@ -98,7 +104,9 @@ class CausalVAE(ConceptModel):
     def from_config(
         cls, graph: Graph, architecture: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
     ) -> Self:
-        return cls(graph, Architecture(**architecture | {"image_shape": tuple(architecture["image_shape"])}), encoder, decoder)
+        return cls(
+            graph, Architecture(**architecture | {"image_shape": tuple(architecture["image_shape"])}), encoder, decoder
+        )
 
     def _surcharges(self) -> Tensor:
         """What each latent costs the decoder to read. Where a cause and its effect would both do, a patch
@@ -150,7 +158,9 @@ class CausalVAE(ConceptModel):
         # the error of q's mean, and q's own spread then follows it.
         log_deviation = self.prior_log_deviation
         spread = 0.5 * ((z - z_mean) / log_deviation.detach().exp()).square() - q.eps_log_deviation
-        terms["kl_z"] = _mean_total(known * (_SUPERVISION * _gaussian_loss(z_mean - centre, log_deviation) + spread - 0.5))
+        terms["kl_z"] = _mean_total(
+            known * (_SUPERVISION * _gaussian_loss(z_mean - centre, log_deviation) + spread - 0.5)
+        )
         tolerance = self.mechanisms.variance + (2 * log_deviation.detach()).exp()
         terms["mask"] = _mean_total((z_mean - z_hat).square() / (2 * tolerance))
         terms["label"] = self.mechanisms.label_loss(u)
@@ -171,7 +181,11 @@ class CausalVAE(ConceptModel):
             pictures = self.draw(Latents(z, extra))
         error = self.mechanisms.causal(self.posterior(pictures).eps) - z
         # Absolute error, so that the decoder's failures pull no harder than a real picture does.
-        pull = _SUPERVISION * _ramp(progress, _REHEARSAL_STARTS) / (_REHEARSED_ONE_IN * self.prior_log_deviation.detach().exp())
+        pull = (
+            _SUPERVISION
+            * _ramp(progress, _REHEARSAL_STARTS)
+            / (_REHEARSED_ONE_IN * self.prior_log_deviation.detach().exp())
+        )
         return _mean_total(pull * error.abs())
 
     def recipe(self, rows: int) -> Recipe:
@@ -183,7 +197,7 @@ class CausalVAE(ConceptModel):
             {"params": [self.prior_log_deviation], "lr": 0.02},
             *self.decoder.parameter_groups(),
         ]
-        return Recipe(groups, steps=max(6000, 3 * rows // 64))
+        return Recipe(groups, steps=max(4000, 3 * rows // 64))
 
     def infer(self, images: Tensor) -> Latents:
         q = self.posterior(images)

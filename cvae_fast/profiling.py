@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import ParamSpec, TypeVar
 
 from torch.profiler import record_function
@@ -10,15 +11,16 @@ from torch.profiler import record_function
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# nsys and ncu set this for the processes they start.
-_NSIGHT = "NVTX_INJECTION64_PATH" in os.environ
-ENABLED = _NSIGHT or os.environ.get("CVAE_FAST_PROFILE") == "1"
+# "nvtx" or "torch". Nsight sets the second variable for the processes that it starts.
+_PROFILER = os.environ.get("CVAE_FAST_PROFILE") or ("nvtx" if "NVTX_INJECTION64_PATH" in os.environ else None)
+# Without the package, a program still runs under Nsight, only without our ranges.
+ENABLED = _PROFILER == "torch" or (_PROFILER == "nvtx" and find_spec("nvtx") is not None)
 _NOTHING = nullcontext()
 
 
 @contextmanager
 def _range(name: str) -> Iterator[None]:
-    if _NSIGHT:
+    if _PROFILER == "nvtx":
         import nvtx
 
         with nvtx.annotate(name, domain="cvae-fast"):

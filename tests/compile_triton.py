@@ -25,7 +25,12 @@ from cvae_fast.ops.problem import OPERATORS
 from tests.emulation import pretend_cpu_is_gpu
 
 # Between them: each matrix tile and the tiled path, and both mixing tiles with both forms of w1.
-VARIANTS = [Shape(1, 1, 1, 1, paired=False), Shape(70, 17, 3, 70), Shape(3, 33, 20, 16, paired=False, G=2), Shape(2, 65, 1, 1)]
+VARIANTS = [
+    Shape(1, 1, 1, 1, paired=False),
+    Shape(70, 17, 3, 70),
+    Shape(3, 33, 20, 16, paired=False, G=2),
+    Shape(2, 65, 1, 1),
+]
 
 
 def resources(binary):
@@ -63,7 +68,15 @@ def main(architecture):
             file.flush()
             ((registers, stack),) = resources(file.name)
         paper = first_shape[:4] == PAPER[:4]
-        report.append({"name": kernel.name, "paper": paper, "registers": registers, "stack": stack, "shared": kernel.metadata.shared})
+        report.append(
+            {
+                "name": kernel.name,
+                "paper": paper,
+                "registers": registers,
+                "stack": stack,
+                "shared": kernel.metadata.shared,
+            }
+        )
     print(json.dumps(report))
 
 

@@ -14,7 +14,7 @@ struct ExcessPowers {
   // I + out = (I + a)(I + b)
   void compose(T* out, const T* a, const T* b) const {
     const Product<T> product{n, step, n, rows_of(out, step), rows_of(a, step), rows_of(b, step), {}};
-    step <= kPanelVectors * kLanes<T> ? outer_panel(product) : multiply(product, threads);
+    step <= kPanelVectors* kLanes<T> ? outer_panel(product) : multiply(product, threads);
     // Added last: the product's many small terms would be rounded away one by one against these.
     for (Index at = 0; at < n * step; at += kLanes<T>) store(out + at, load(out + at) + (load(a + at) + load(b + at)));
   }

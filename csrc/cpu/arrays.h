@@ -43,8 +43,9 @@ class Array {
   void read_tile(T* tile, Index samples, Index features, Index sample_step) const {
     if (!is_narrow()) return transpose(tile, samples, wide(), sample_step, samples, features);
     Scratch<T> widened(samples * features);
-    for_runs(samples, features, sample_step,
-             [&](Index sample, Index count) { (*this + sample * sample_step).read(widened + sample * features, count); });
+    for_runs(samples, features, sample_step, [&](Index sample, Index count) {
+      (*this + sample * sample_step).read(widened + sample * features, count);
+    });
     transpose<T>(tile, samples, widened, features, samples, features);
   }
 
@@ -52,8 +53,9 @@ class Array {
     if (!is_narrow()) return transpose(wide(), sample_step, tile, samples, features, samples);
     Scratch<T> widened(samples * features);
     transpose<T>(widened, features, tile, samples, features, samples);
-    for_runs(samples, features, sample_step,
-             [&](Index sample, Index count) { (*this + sample * sample_step).write(widened + sample * features, count); });
+    for_runs(samples, features, sample_step, [&](Index sample, Index count) {
+      (*this + sample * sample_step).write(widened + sample * features, count);
+    });
   }
 
  private:
@@ -71,7 +73,8 @@ class Array {
 template <class T>
 class Input {
  public:
-  Input(Array<T> array, Index count) : copy_(array.is_narrow() ? count : 0), data_(array.is_narrow() ? copy_.get() : array.wide()) {
+  Input(Array<T> array, Index count)
+      : copy_(array.is_narrow() ? count : 0), data_(array.is_narrow() ? copy_.get() : array.wide()) {
     if (array.is_narrow()) array.read(copy_, count);
   }
   operator const T*() const { return data_; }

@@ -31,7 +31,8 @@ void run(const Graph<T>& graph, const Forward& io, int threads) {
   if (p.mix) {
     const Input<T> w1 = graph.input(io.w1, sizes.w1), b1 = graph.input(io.b1, sizes.b1);
     const Input<T> w2 = graph.input(io.w2, sizes.w2), b2 = graph.input(io.b2, sizes.b2);
-    mix_forward<T>(p, {A, w1, b1, w2, b2}, graph.batch(p.solve ? io.z : io.x, p.d), graph.batch(io.y, p.d_out), threads);
+    mix_forward<T>(p, {A, w1, b1, w2, b2}, graph.batch(p.solve ? io.z : io.x, p.d), graph.batch(io.y, p.d_out),
+                   saved + p.hidden_offset(), threads);
   }
   if (p.acyclicity) {
     const T h = acyclicity_forward<T>(p, A, saved + p.slope_offset(), threads);
@@ -45,14 +46,14 @@ void run(const Graph<T>& graph, const Backward& io, int threads) {
   const MixSizes sizes(p);
   const Output<T> grad_A = graph.output(io.grad_A, sizes.A);
   const Array<T> z = graph.batch(io.z, p.d), grad_x = graph.batch(io.grad_x, p.d);
-  const T* saved = static_cast<const T*>(io.saved) + graph.g * p.saved_per_graph();
+  T* saved = static_cast<T*>(const_cast<void*>(io.saved)) + graph.g * p.saved_per_graph();
   if (p.mix) {
     const Input<T> A = graph.input(io.A, sizes.A), w1 = graph.input(io.w1, sizes.w1);
     const Input<T> b1 = graph.input(io.b1, sizes.b1), w2 = graph.input(io.w2, sizes.w2);
     const Output<T> grad_w1 = graph.output(io.grad_w1, sizes.w1), grad_b1 = graph.output(io.grad_b1, sizes.b1);
     const Output<T> grad_w2 = graph.output(io.grad_w2, sizes.w2), grad_b2 = graph.output(io.grad_b2, sizes.b2);
     mix_backward<T>(p, {A, w1, b1, w2, nullptr}, z, graph.batch(io.grad_y, p.d_out), grad_x,
-                    {grad_A, grad_w1, grad_b1, grad_w2, grad_b2}, threads);
+                    {grad_A, grad_w1, grad_b1, grad_w2, grad_b2}, saved + p.hidden_offset(), threads);
   }
   if (p.solve) solve_backward<T>(p, saved, z, graph.batch(io.grad_z, p.d), grad_x, grad_A, threads);
   if (p.acyclicity) acyclicity_backward<T>(p, saved + p.slope_offset(), graph.input(io.grad_h, 1)[0], grad_A);

@@ -1,5 +1,5 @@
 // Masked mixing for one graph. One concept's hidden layer exists for one tile at a time, and backward
-// computes it again.
+// computes it again, unless the problem keeps it.
 #pragma once
 
 #include "arrays.h"
@@ -41,7 +41,7 @@ class Mixer {
         block_(p.d * p.hidden),
         chunk_parents_(lesser(p.n, greater<Index>(1, kChunkRows / p.d))),
         z_(p.n * p.d * width),
-        hidden_(p.hidden * width),
+        own_hidden_(p.hidden * width),
         y_(concepts.size() * p.d_out * width),
         summed_(p.paired ? 0 : concepts.size() * p.d * width),
         parents_(p.paired ? 0 : concepts.size() * p.n),
@@ -49,9 +49,10 @@ class Mixer {
     if (!p.paired) transpose<T>(parents_, p.n, weights.A + concepts.begin, p.n, p.n, concepts.size());
   }
 
-  void forward(Array<T> z, Array<T> y, Index samples) {
+  void forward(Array<T> z, Array<T> y, T* kept, Index samples) {
     read_inputs(z, samples);
     for (Index i = concepts_.begin; i < concepts_.end; ++i) {
+      hidden_ = kept ? kept + i * p_.hidden * samples : own_hidden_;
       activate(i);
       multiply<T>({p_.d_out, samples, p_.hidden, rows_for(i, y_, p_.d_out), w2(i).t(), tile(hidden_),
                    repeated(weights_.b2 + i * p_.d_out)});
@@ -60,7 +61,7 @@ class Mixer {
   }
 
   // Writes grad_z, and this tile's share of `sums`: added to them, unless they are `fresh`.
-  void backward(Array<T> z, Array<T> grad_y, Array<T> grad_z, MixWeights<T> sums, Index samples, bool fresh) {
+  void backward(Array<T> z, Array<T> grad_y, Array<T> grad_z, MixWeights<T> sums, T* kept, Index samples, bool fresh) {
     const Index n = p_.n, d = p_.d, H = p_.hidden, d_out = p_.d_out, count = concepts_.size();
     Scratch<T> grad_hidden(H * samples), grad_inputs(n * d * samples), ones(samples);
     Scratch<T> grad_summed(p_.paired ? 0 : count * d * samples);
@@ -73,10 +74,11 @@ class Mixer {
     accumulate(1, count * d_out, samples, rows_of(sums.b2 + concepts_.begin * d_out, 0), tile(ones), tile(y_));
     for (Index i = concepts_.begin; i < concepts_.end; ++i) {
       const View<T> grad_out = rows_for(i, y_, d_out), grad_pre = tile(grad_hidden);
-      activate(i);
+      hidden_ = kept ? kept + i * H * samples : own_hidden_;
+      if (!kept) activate(i);
       accumulate(H, d_out, samples, rows_of(sums.w2 + i * H * d_out, d_out), tile(hidden_), grad_out);
       multiply<T>({H, samples, d_out, grad_pre, w2(i), grad_out, {}});
-      for_vectors<T>(H * samples, [&, out = grad_hidden.get(), in = hidden_.get()](Index at, auto lanes) {
+      for_vectors<T>(H * samples, [&, out = grad_hidden.get(), in = hidden_](Index at, auto lanes) {
         store(out + at, load(out + at, lanes) * elu_slope(load(in + at, lanes)), lanes);
       });
       accumulate(1, H, samples, rows_of(sums.b1 + i * H, 0), tile(ones), grad_pre);
@@ -92,7 +94,13 @@ class Mixer {
       const View<T> by_concept = rows_of<T>(grad_summed, columns);
       accumulate(n, count, columns, rows_of(sums.A + concepts_.begin, n), rows_of<T>(z_, columns), by_concept);
       if (grad_z)
-        multiply<T>({n, columns, count, rows_of<T>(grad_inputs, columns), rows_of(weights_.A + concepts_.begin, n), by_concept, {}});
+        multiply<T>({n,
+                     columns,
+                     count,
+                     rows_of<T>(grad_inputs, columns),
+                     rows_of(weights_.A + concepts_.begin, n),
+                     by_concept,
+                     {}});
     }
     if (grad_z) grad_z.write_tile(grad_inputs, samples, n * d, n * d);
   }
@@ -110,7 +118,13 @@ class Mixer {
     const Index n = p_.n, columns = p_.d * samples;
     z.read_tile(z_, samples, n * p_.d, n * p_.d);
     if (!p_.paired)
-      multiply<T>({concepts_.size(), columns, n, rows_of<T>(summed_, columns), rows_of<T>(parents_, n), rows_of<T>(z_, columns), {}});
+      multiply<T>({concepts_.size(),
+                   columns,
+                   n,
+                   rows_of<T>(summed_, columns),
+                   rows_of<T>(parents_, n),
+                   rows_of<T>(z_, columns),
+                   {}});
   }
 
   // A[j,i] w1[i,j] for `count` parents j from `first`. Masking the weights is cheaper than masking the samples.
@@ -135,9 +149,8 @@ class Mixer {
       multiply<T>({H, samples_, count * d, hidden, mask(i, first, count).t(), tile(z_).from(first * d, 0),
                    first ? View<const T>(hidden) : bias});
     }
-    for_vectors<T>(H * samples_, [&](Index at, auto lanes) {
-      store(hidden.data + at, elu<T>(load(hidden.data + at, lanes)), lanes);
-    });
+    for_vectors<T>(H * samples_,
+                   [data = hidden_](Index at, auto lanes) { store(data + at, elu<T>(load(data + at, lanes)), lanes); });
   }
 
   void backward_paired(Index i, View<T> grad_pre, View<T> grad_inputs, MixWeights<T> sums, bool fresh) {
@@ -146,7 +159,7 @@ class Mixer {
       const Index count = lesser(chunk_parents_, n - first);
       if (grad_inputs.data) {
         const View<T> out = grad_inputs.from(first * d, 0);
-        const View<T> masked = count == n ? rows_of<T>(masked_, H) : mask(i, first, count);
+        const View<T> masked = count == n && !p_.keeps_hidden ? rows_of<T>(masked_, H) : mask(i, first, count);
         multiply<T>({count * d, samples_, H, out, masked, grad_pre, i == concepts_.begin ? View<T>{} : out});
       }
       // The masked weights' gradient takes their place, and gives the gradients of both factors.
@@ -171,7 +184,8 @@ class Mixer {
   const Range concepts_;
   const Index block_, chunk_parents_;
   Index samples_ = 0;
-  Scratch<T> z_, hidden_, y_, summed_, parents_, masked_;
+  T* hidden_ = nullptr;
+  Scratch<T> z_, own_hidden_, y_, summed_, parents_, masked_;
 };
 
 // Threads share out either the batch or the concepts. In backward each then needs its own copy of the
@@ -179,39 +193,44 @@ class Mixer {
 template <class T>
 struct MixSplit {
   const Problem& p;
+  Index width, grain;
   bool by_batch;
   int parts;
 
   MixSplit(const Problem& p, double work, int threads)
       : p(p),
-        by_batch(p.batch >= 32 && MixSizes(p).total() <= 2 * p.batch * p.n * p.d),
-        parts(threads_for(work, by_batch ? p.batch / 16 : p.n, threads)) {}
+        // Paired weights are streamed once a tile, which a narrow tile would not repay.
+        width(tile_width<T>(p.paired ? lesser<Index>(p.n * p.d, 512) : p.n * greater(p.d, p.d_out),
+                            p.hidden <= 32 ? 128 : 64, p.batch)),
+        // A kept hidden layer is laid out by tiles, so those must not depend on the number of threads.
+        grain(p.keeps_hidden ? greater<Index>(width, 1) : 16),
+        by_batch(p.batch >= (p.keeps_hidden ? 16 * grain : 32) && MixSizes(p).total() <= p.batch * p.n * p.d),
+        parts(threads_for(work, by_batch ? p.batch / grain : p.n, threads)) {}
+
+  T* kept(T* hidden, Index first) const { return p.keeps_hidden ? hidden + first * p.n * p.hidden : nullptr; }
 
   // Calls body(mixer, first_sample, samples, is_first) for each of this part's tiles.
   template <class Body>
   void run(int part, MixWeights<const T> weights, Body body) const {
-    const Range batch = by_batch ? piece(p.batch, part, parts, 16) : Range{0, p.batch};
-    const Index features = p.n * greater(p.d, p.d_out);
-    // Paired weights are streamed once a tile, which a narrow tile would not repay.
-    const Index width = tile_width<T>(p.paired ? lesser<Index>(features, 1024) : features, p.hidden <= 32 ? 128 : 64, p.batch);
+    const Range batch = by_batch ? piece(p.batch, part, parts, grain) : Range{0, p.batch};
     Mixer<T> mixer(p, weights, by_batch ? Range{0, p.n} : piece(p.n, part, parts), width);
     for_tiles(batch, width, [&](Index first, Index samples, bool is_first) { body(mixer, first, samples, is_first); });
   }
 };
 
 template <class T>
-void mix_forward(const Problem& p, MixWeights<const T> weights, Array<T> z, Array<T> y, int threads) {
+void mix_forward(const Problem& p, MixWeights<const T> weights, Array<T> z, Array<T> y, T* hidden, int threads) {
   const MixSplit<T> split(p, mix_work(p), threads);
   parallel(split.parts, [&](int part) {
     split.run(part, weights, [&](Mixer<T>& mixer, Index first, Index samples, bool) {
-      mixer.forward(z + first * p.n * p.d, y + first * p.n * p.d_out, samples);
+      mixer.forward(z + first * p.n * p.d, y + first * p.n * p.d_out, split.kept(hidden, first), samples);
     });
   });
 }
 
 template <class T>
 void mix_backward(const Problem& p, MixWeights<const T> weights, Array<T> z, Array<T> grad_y, Array<T> grad_z,
-                  MixWeights<T> grads, int threads) {
+                  MixWeights<T> grads, T* hidden, int threads) {
   const MixSplit<T> split(p, 3 * mix_work(p), threads);
   const MixSizes sizes(p);
   const bool own_weights = split.by_batch, own_grad_z = !split.by_batch && split.parts > 1 && grad_z;
@@ -225,7 +244,8 @@ void mix_backward(const Problem& p, MixWeights<const T> weights, Array<T> z, Arr
   parallel(split.parts, [&](int part) {
     const Array<T> target = own_grad_z ? Array<T>(copies + part * z_size) : grad_z;
     split.run(part, weights, [&](Mixer<T>& mixer, Index first, Index samples, bool is_first) {
-      mixer.backward(z + first * features, grad_y + first * p.n * p.d_out, target + first * features, sums_of(part), samples, is_first);
+      mixer.backward(z + first * features, grad_y + first * p.n * p.d_out, target + first * features, sums_of(part),
+                     split.kept(hidden, first), samples, is_first);
     });
   });
   for (int part = 1; own_weights && part < split.parts; ++part) {

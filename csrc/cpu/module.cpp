@@ -33,7 +33,9 @@ void run_on_cpu(const CpuKernels& kernels, const Problem& problem, const py::tup
   (kernels.*kEntry)(problem, arrays, threads);
 }
 
-float* floats_of(py::handle tensor) { return reinterpret_cast<float*>(tensor.attr("data_ptr")().cast<std::uintptr_t>()); }
+float* floats_of(py::handle tensor) {
+  return reinterpret_cast<float*>(tensor.attr("data_ptr")().cast<std::uintptr_t>());
+}
 
 Index size_of(py::handle tensor, int axis) { return tensor.attr("size")(axis).cast<Index>(); }
 

@@ -40,33 +40,32 @@ CVAE_INLINE void add(T* to, const T* from, Index count) {
                  [&](Index at, auto lanes) { store(to + at, load(to + at, lanes) + load(from + at, lanes), lanes); });
 }
 
+// One block of at most kRows × kColumns. Knowing those bounds, the compiler drops the shuffles beyond them.
+template <class T, int kRows, int kColumns, class Height, class Width>
+CVAE_INLINE void transpose_block(T* to, Index to_step, const T* from, Index from_step, Height height, Width width) {
+  Vec<T> block[kLanes<T>];
+  CVAE_UNROLL for (int i = 0; i < kLanes<T>; ++i, from += from_step) block[i] =
+      i < kRows && i < height ? load(from, width) : Vec<T>{};
+  transpose<T>(block);
+  CVAE_UNROLL for (int i = 0; i < kColumns; ++i, to += to_step) if (i < width) store(to, block[i], height);
+}
+
 // to[c * to_step + r] = from[r * from_step + c]
 template <class T>
 void transpose(T* to, Index to_step, const T* from, Index from_step, Index rows, Index columns) {
   constexpr int L = kLanes<T>;
   if ((rows == 1 && to_step == 1) || (columns == 1 && from_step == 1)) return copy(to, from, rows * columns);
-  if (lesser<Index>(rows, L) * lesser<Index>(columns, L) <= 2 * L) {
-    for (Index r = 0; r < rows; ++r)
-      for (Index c = 0; c < columns; ++c) to[c * to_step + r] = from[r * from_step + c];
-    return;
-  }
-  for (Index r = 0; r < rows; r += L) {
-    for (Index c = 0; c < columns; c += L) {
-      const int height = lesser<Index>(L, rows - r), width = lesser<Index>(L, columns - c);
-      const T* source = from + r * from_step + c;
+  for_vectors<T>(rows, [&](Index r, auto height) __attribute__((always_inline)) {
+    for_vectors<T>(columns, [&](Index c, auto width) __attribute__((always_inline)) {
       T* target = to + c * to_step + r;
-      Vec<T> block[L];
-      if (height == L && width == L) {
-        CVAE_UNROLL for (int i = 0; i < L; ++i) block[i] = load(source + i * from_step);
-        transpose<T>(block);
-        CVAE_UNROLL for (int i = 0; i < L; ++i) store(target + i * to_step, block[i]);
-      } else {
-        CVAE_UNROLL for (int i = 0; i < L; ++i) block[i] = i < height ? load(source + i * from_step, width) : Vec<T>{};
-        transpose<T>(block);
-        CVAE_UNROLL for (int i = 0; i < L; ++i) if (i < width) store(target + i * to_step, block[i], height);
-      }
-    }
-  }
+      const T* source = from + r * from_step + c;
+      if (!(L / 2 < height) && !(L / 2 < width))
+        return transpose_block<T, L / 2, L / 2>(target, to_step, source, from_step, height, width);
+      if (!(L / 2 < height)) return transpose_block<T, L / 2, L>(target, to_step, source, from_step, height, width);
+      if (!(L / 2 < width)) return transpose_block<T, L, L / 2>(target, to_step, source, from_step, height, width);
+      transpose_block<T, L, L>(target, to_step, source, from_step, height, width);
+    });
+  });
 }
 
 // out = start + left · right, where out is rows × columns. A null `start` is zero, and it may be `out` itself.
@@ -87,11 +86,15 @@ void outer_blocks(const Product<T>& p, Index row, Lanes last_lanes) {
   const Index depth = p.depth, left_row = p.left.row_step, left_step = p.left.column_step;
   const Index right_step = p.right.row_step, out_step = p.out.row_step, rows = p.rows;
   const View<const T> start = p.start;
-  const auto load_row = [&](const T* from, int v) { return v + 1 < kVectors ? load(from + v * L) : load(from + v * L, last_lanes); };
+  const auto load_row = [&](const T* from, int v) {
+    return v + 1 < kVectors ? load(from + v * L) : load(from + v * L, last_lanes);
+  };
   for (; row + kRows <= rows; row += kRows) {
     Vec<T> sums[kRows][kVectors];
     CVAE_UNROLL for (int r = 0; r < kRows; ++r) CVAE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = !start.data ? Vec<T>{} : start.column_step ? load_row(start.at(row + r, 0), v) : splat(*start.at(row + r, 0));
+      sums[r][v] = !start.data         ? Vec<T>{}
+                   : start.column_step ? load_row(start.at(row + r, 0), v)
+                                       : splat(*start.at(row + r, 0));
     }
     const T* left = p.left.data + row * left_row;
     const T* right = p.right.data;
@@ -174,7 +177,8 @@ void inner_form(const Product<T>& p) {
         }
       });
       T totals[kCount < L ? L : kCount];
-      CVAE_UNROLL for (int i = 0; i < kCount; i += L) store(totals + i, lane_sums<T, (kCount < L ? kCount : L)>(sums + i));
+      CVAE_UNROLL for (int i = 0; i < kCount; i += L)
+          store(totals + i, lane_sums<T, (kCount < L ? kCount : L)>(sums + i));
       const bool whole_rows = column + kColumns <= p.columns && p.out.column_step == 1 && p.start.column_step == 1;
       CVAE_UNROLL for (int r = 0; r < kRows; ++r) {
         if (row + r >= p.rows) break;
@@ -187,7 +191,8 @@ void inner_form(const Product<T>& p) {
           continue;
         }
         for (int c = 0; c < kColumns && column + c < p.columns; ++c)
-          *p.out.at(row + r, column + c) = totals[r * kColumns + c] + (p.start.data ? *p.start.at(row + r, column + c) : T{0});
+          *p.out.at(row + r, column + c) =
+              totals[r * kColumns + c] + (p.start.data ? *p.start.at(row + r, column + c) : T{0});
       }
     }
   }

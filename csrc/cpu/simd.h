@@ -96,14 +96,15 @@ CVAE_INLINE void store(T* to, Vec<T> v, int count) {
   T lanes[kLanes<T>];
   store(lanes, v);
   CVAE_UNROLL for (int size = kLanes<T> / 2; size > 0; size /= 2) {
-    const int done = count & ~(2 * size - 1);
+    const int done = count & (kLanes<T> - 2 * size);
     if (count & size) __builtin_memcpy(to + done, lanes + done, size * sizeof(T));
   }
 #endif
 }
 
-// Calls body(offset, lanes) over 0..count. `lanes` is a constant wherever the vector is whole.
+// A count of lanes that is known at compile time to be all of them.
 struct Whole {};
+constexpr bool operator<(int, Whole) { return true; }
 template <class T>
 CVAE_INLINE Vec<T> load(const T* from, Whole) {
   return load(from);
@@ -112,6 +113,8 @@ template <class T>
 CVAE_INLINE void store(T* to, Vec<T> v, Whole) {
   store(to, v);
 }
+
+// Calls body(offset, lanes) over 0..count.
 template <class T, class Body>
 CVAE_INLINE void for_vectors(Index count, Body body) {
   Index at = 0;
@@ -119,20 +122,47 @@ CVAE_INLINE void for_vectors(Index count, Body body) {
   if (at < count) body(at, static_cast<int>(count - at));
 }
 
-// Every second lane of the pair (a, b), starting from lane kFirst.
-template <class T, int kFirst, int... kLane>
-CVAE_INLINE Vec<T> alternate_lanes(Vec<T> a, Vec<T> b, std::integer_sequence<int, kLane...>) {
+// Lane i of the result is lane Pattern::source(i) of a followed by b.
+template <class T, class Pattern, int... kLane>
+CVAE_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+  return __builtin_shufflevector(a, b, Pattern::source(kLane)...);
 #else
-  return __builtin_shuffle(a, b, IntVec<T>{(2 * kLane + kFirst)...});
+  return __builtin_shuffle(a, b, IntVec<T>{Pattern::source(kLane)...});
 #endif
 }
 
-template <class T, int kFirst>
-CVAE_INLINE Vec<T> alternate_lanes(Vec<T> a, Vec<T> b) {
-  return alternate_lanes<T, kFirst>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+template <class T, class Pattern>
+CVAE_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
+  return shuffle<T, Pattern>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
 }
+
+// Each of these patterns is one instruction. A group is the 16 bytes that the cheapest shuffles stay within.
+template <class T>
+constexpr int kGroup = 16 / sizeof(T);
+
+// In each group: the lower or upper halves of a and b, interleaved.
+template <class T, int kUpper>
+struct Interleave {
+  static constexpr int source(int lane) {
+    return lane % 2 * kLanes<T> + lane / kGroup<T> * kGroup<T> + (kUpper * kGroup<T> + lane % kGroup<T>) / 2;
+  }
+};
+
+// In each group: every second lane of a, and then of b.
+template <class T, int kOdd>
+struct AlternateLanes {
+  static constexpr int source(int lane) {
+    const int within = lane % kGroup<T> * 2 + kOdd;
+    return within / kGroup<T> * kLanes<T> + lane / kGroup<T> * kGroup<T> + within % kGroup<T>;
+  }
+};
+
+// Every second group of a, and then of b.
+template <class T, int kOdd>
+struct AlternateGroups {
+  static constexpr int source(int lane) { return (lane / kGroup<T> * 2 + kOdd) * kGroup<T> + lane % kGroup<T>; }
+};
 
 // Lane i of the result is the sum of v[i]'s lanes, for i < kCount.
 template <class T, int kCount, int kSpan = kLanes<T>>
@@ -142,9 +172,12 @@ CVAE_INLINE Vec<T> lane_sums(const Vec<T>* v) {
   } else {
     constexpr int kHalf = kSpan / 2;
     const Vec<T> low = lane_sums<T, (kCount < kHalf ? kCount : kHalf), kHalf>(v);
-    Vec<T> high{};
+    Vec<T> high = low;
     if constexpr (kCount > kHalf) high = lane_sums<T, kCount - kHalf, kHalf>(v + kHalf);
-    return alternate_lanes<T, 0>(low, high) + alternate_lanes<T, 1>(low, high);
+    if constexpr (kSpan <= kGroup<T>)
+      return shuffle<T, AlternateLanes<T, 0>>(low, high) + shuffle<T, AlternateLanes<T, 1>>(low, high);
+    else
+      return shuffle<T, AlternateGroups<T, 0>>(low, high) + shuffle<T, AlternateGroups<T, 1>>(low, high);
   }
 }
 
@@ -153,20 +186,35 @@ CVAE_INLINE T sum(Vec<T> v) {
   return lane_sums<T, 1>(&v)[0];
 }
 
+// Transposes the small squares within groups, and then the groups among themselves.
 template <class T>
 CVAE_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
-  constexpr int kHalf = kLanes<T> / 2;
-  CVAE_UNROLL for (int round = 1; round < kLanes<T>; round *= 2) {
-    Vec<T> next[kLanes<T>];
-    CVAE_UNROLL for (int i = 0; i < kHalf; ++i) {
-      next[i] = alternate_lanes<T, 0>(rows[2 * i], rows[2 * i + 1]);
-      next[i + kHalf] = alternate_lanes<T, 1>(rows[2 * i], rows[2 * i + 1]);
+  constexpr int L = kLanes<T>, G = kGroup<T>;
+  Vec<T> next[L];
+  CVAE_UNROLL for (int round = 1; round < G; round *= 2) {
+    CVAE_UNROLL for (int pair = 0; pair < L / 2; ++pair) {
+      const int first = pair / (G / 2) * G + pair % (G / 2);
+      next[2 * pair] = shuffle<T, Interleave<T, 0>>(rows[first], rows[first + G / 2]);
+      next[2 * pair + 1] = shuffle<T, Interleave<T, 1>>(rows[first], rows[first + G / 2]);
     }
-    CVAE_UNROLL for (int i = 0; i < kLanes<T>; ++i) rows[i] = next[i];
+    CVAE_UNROLL for (int i = 0; i < L; ++i) rows[i] = next[i];
+  }
+  CVAE_UNROLL for (int round = G; round < L; round *= 2) {
+    CVAE_UNROLL for (int pair = 0; pair < L / 2; ++pair) {
+      const int first = pair / G * 2 * G + pair % G;
+      next[pair] = shuffle<T, AlternateGroups<T, 0>>(rows[first], rows[first + G]);
+      next[pair + L / 2] = shuffle<T, AlternateGroups<T, 1>>(rows[first], rows[first + G]);
+    }
+    CVAE_UNROLL for (int i = 0; i < L; ++i) rows[i] = next[i];
   }
 }
 
-constexpr double inverse_factorial(int k) { return k == 0 ? 1 : inverse_factorial(k - 1) / k; }
+constexpr struct InverseFactorials {
+  double of[14] = {1};
+  constexpr InverseFactorials() {
+    for (int k = 1; k < 14; ++k) of[k] = of[k - 1] / k;
+  }
+} kInverseFactorials;
 
 // expm1(x) = 2^k expm1(r) + (2^k - 1) with x = k ln 2 + r, which keeps its relative accuracy near zero.
 template <class T>
@@ -181,8 +229,8 @@ CVAE_INLINE Vec<T> elu(Vec<T> x) {
   // One constant for ln 2 is enough: its error grows with k while the result's sensitivity falls as 2^k.
   const Vec<T> r = bounded - (rounded - kRounder) * T(0.6931471805599453);
   const auto power = (Vec<T>)((BitVec<T>)rounded << kMantissaBits);
-  Vec<T> series = splat(T(inverse_factorial(kDegree)));
-  CVAE_UNROLL for (int k = kDegree - 1; k >= 1; --k) series = series * r + T(inverse_factorial(k));
+  Vec<T> series = splat(T(kInverseFactorials.of[kDegree]));
+  CVAE_UNROLL for (int k = kDegree - 1; k >= 1; --k) series = series * r + T(kInverseFactorials.of[k]);
   return x > 0 ? x : power * r * series + (power - 1);
 }
 

@@ -31,7 +31,8 @@ void eliminate_panel(T* panel, Index n, Index first, Index* pivots) {
     }
     for (T* row = panel; row < panel + n * kWidth; row += kWidth) {
       const T factor = row[column];
-      CVAE_UNROLL for (int v = 0; v < kVectors; ++v) store(row + v * L, load(row + v * L) * others[v] - factor * pivot_row[v]);
+      CVAE_UNROLL for (int v = 0; v < kVectors; ++v)
+          store(row + v * L, load(row + v * L) * others[v] - factor * pivot_row[v]);
     }
     CVAE_UNROLL for (int v = 0; v < kVectors; ++v) store(panel + k * kWidth + v * L, pivot_row[v]);
   }

@@ -20,7 +20,8 @@ void for_weight_blocks(const WideLayer& layer, Index height, int parts, Body bod
     const Range own = piece(layer.rows, part, parts, height);
     for (Index column = 0; column < layer.columns; column += kWideColumns)
       for (Index row = own.begin; row < own.end; row += height)
-        body(part, Range{row, lesser(row + height, own.end)}, Range{column, lesser(column + kWideColumns, layer.columns)});
+        body(part, Range{row, lesser(row + height, own.end)},
+             Range{column, lesser(column + kWideColumns, layer.columns)});
   });
 }
 
@@ -49,7 +50,8 @@ inline void wide_backward(const WideLayer& layer, const float* grads, float* out
       // Reading down the columns defeats the hardware's prefetcher.
       const Index ahead = column + 2 * kStrip, wraps = ahead >= columns.end;
       for (Index row = rows.begin + wraps * kHeight; row < lesser(rows.end + wraps * kHeight, layer.rows); ++row)
-        for (Index at = 0; at < kStrip; at += kLine) __builtin_prefetch(weights.at(row, ahead - wraps * columns.size() + at), 0, 2);
+        for (Index at = 0; at < kStrip; at += kLine)
+          __builtin_prefetch(weights.at(row, ahead - wraps * columns.size() + at), 0, 2);
       const View<float> sum = rows_of(part ? others + (part - 1) * size : out, layer.batch).from(column, 0);
       outer_form<float>({lesser(kStrip, columns.end - column), layer.batch, rows.size(), sum,
                          weights.from(rows.begin, column).t(), rows_of(grads, layer.batch).from(rows.begin, 0), sum});
@@ -59,17 +61,23 @@ inline void wide_backward(const WideLayer& layer, const float* grads, float* out
 }
 
 // One Adam step with the gradient grads [rows, batch] · inputs [batch, columns], which exists a block at a time.
-inline void wide_adam(const WideLayer& layer, const float* grads, const float* inputs, const AdamStep& adam, int threads) {
+inline void wide_adam(const WideLayer& layer, const float* grads, const float* inputs, const AdamStep& adam,
+                      int threads) {
   constexpr Index kHeight = 12;
   for_weight_blocks(layer, kHeight, threads, [&](int, Range rows, Range columns) {
     Scratch<float> gradient(kHeight * kWideColumns);
-    outer_form<float>({rows.size(), columns.size(), layer.batch, rows_of<float>(gradient, kWideColumns),
-                       rows_of(grads, layer.batch).from(rows.begin, 0), rows_of(inputs, layer.columns).from(0, columns.begin), {}});
+    outer_form<float>({rows.size(),
+                       columns.size(),
+                       layer.batch,
+                       rows_of<float>(gradient, kWideColumns),
+                       rows_of(grads, layer.batch).from(rows.begin, 0),
+                       rows_of(inputs, layer.columns).from(0, columns.begin),
+                       {}});
     const AdamStep s = adam;
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Index offset = row * layer.columns + columns.begin, count = columns.size();
       const float* __restrict g = gradient + (row - rows.begin) * kWideColumns;
-      float *__restrict w = layer.weights + offset, *__restrict mean = s.mean + offset, *__restrict square = s.square + offset;
+      float* __restrict w = layer.weights + offset, * __restrict mean = s.mean + offset, * __restrict square = s.square + offset;
 #pragma omp simd
       for (Index i = 0; i < count; ++i) {
         mean[i] += s.mean_rate * (g[i] - mean[i]);

@@ -32,7 +32,8 @@ struct Array {
     if (dtype == Dtype::float32)
       static_cast<float*>(data)[offset + at] = value;
     else
-      static_cast<std::uint16_t*>(data)[offset + at] = dtype == Dtype::bfloat16 ? to_bfloat16(value) : to_float16(value);
+      static_cast<std::uint16_t*>(data)[offset + at] =
+          dtype == Dtype::bfloat16 ? to_bfloat16(value) : to_float16(value);
   }
 };
 
@@ -96,7 +97,8 @@ __device__ __forceinline__ void along_concepts(const Layout& l, const float* mat
 }
 
 // sums[j, i] += Σ_{t,k} left[t, j, k] · right[t, i, k]
-__device__ __forceinline__ void add_outer(const Layout& l, float* sums, const float* left, const float* right, int count) {
+__device__ __forceinline__ void add_outer(const Layout& l, float* sums, const float* left, const float* right,
+                                          int count) {
   for_cells(l.n, l.n, [&](int j, int i) {
     float total = 0;
     for (int t = 0; t < count; ++t)

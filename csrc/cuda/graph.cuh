@@ -20,7 +20,8 @@ __device__ __forceinline__ void invert_in_warp(float* inverse, const float* A, i
     // Magnitudes order as their bits do, NaN included; the lowest five make way for the lane.
     int best = own_step < 0 ? (bit_cast<int>(row[step]) & 0x7fffffe0) | lane : -1;
 #pragma unroll
-    for (int distance = kN / 2; distance > 0; distance /= 2) best = greater(best, __shfl_xor_sync(kWholeWarp, best, distance));
+    for (int distance = kN / 2; distance > 0; distance /= 2)
+      best = greater(best, __shfl_xor_sync(kWholeWarp, best, distance));
     const int pivot = pivots[step] = best & (kWarp - 1);
     const float factor = row[step], reciprocal = 1 / __shfl_sync(kWholeWarp, factor, pivot);
     row[step] = lane == pivot;

@@ -11,7 +11,8 @@ namespace {
 // Each graph has `parts` blocks for its batch, and one more for the acyclicity term. Every batch block
 // inverts for itself, which is quicker than waiting for another to.
 template <int kN>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) causal_forward(const __grid_constant__ Layout l, const Forward io) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    causal_forward(const __grid_constant__ Layout l, const Forward io) {
   const int blocks = l.parts + l.p.acyclicity, part = blockIdx.x % blocks, n = l.n, width = n * l.d;
   const Index graph = blockIdx.x / blocks;
   float *A = shared_memory + l.A, *inverse = shared_memory + l.inverse, *z = shared_memory + l.z;
@@ -39,12 +40,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) causal_for
       __syncthreads();
     }
     if (l.p.mix)
-      Mixer(l, graph, io.w1, io.b1, io.w2).forward(l.slice(io.b2, graph, n * l.d_out), l.samples(io.y, graph, first, l.d_out), count);
+      Mixer(l, graph, io.w1, io.b1, io.w2)
+          .forward(l.slice(io.b2, graph, n * l.d_out), l.samples(io.y, graph, first, l.d_out), count);
   }
 }
 
 // The batch's gradient, and each part's sums for the parameters' gradients.
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) causal_backward(const __grid_constant__ Layout l, const Backward io, float* workspace) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    causal_backward(const __grid_constant__ Layout l, const Backward io, float* workspace) {
   const int part = blockIdx.x % l.parts, n = l.n, width = n * l.d;
   const Index graph = blockIdx.x / l.parts;
   float *inverse = shared_memory + l.inverse, *grad_A = shared_memory + l.grad_A, *z = shared_memory + l.z;
@@ -88,7 +91,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) causal_bac
 }
 
 // Adds the parts in a fixed order, and the acyclicity term's gradient.
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) causal_sum_parts(const __grid_constant__ Layout l, const Backward io, const float* workspace) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    causal_sum_parts(const __grid_constant__ Layout l, const Backward io, const float* workspace) {
   const SumOffsets offsets(l);
   const Index cell = Index{blockIdx.x} * kThreads + threadIdx.x, graph = cell / offsets.total;
   const int at = cell % offsets.total;
@@ -124,7 +128,8 @@ Layout layout_of(const Problem& p) {
   const Index room = (kDefaultSharedFloats - 4 * p.n * p.n) / floats_per_sample(p);
   const Index wanted = lesser(ceil_div(p.graphs * p.batch, busy_blocks), lesser<Index>(p.batch, 64));
   l.tile = kSamplesPerThread * greater<Index>(1, lesser(ceil_div(wanted, kSamplesPerThread), room / kSamplesPerThread));
-  const Index most_parts = lesser(2 * busy_blocks, kMostWorkspaceFloats / SumOffsets(l).total) / greater<Index>(1, p.graphs);
+  const Index most_parts =
+      lesser(2 * busy_blocks, kMostWorkspaceFloats / SumOffsets(l).total) / greater<Index>(1, p.graphs);
   l.parts = p.solve || p.mix ? greater<Index>(1, lesser(ceil_div(p.batch, l.tile), most_parts)) : 0;
   const auto take = [&](int floats) { return (l.shared_floats += floats) - floats; };
   l.A = take(l.n * l.n);
@@ -151,7 +156,8 @@ void launch(void (*kernel)(Parameters...), Index blocks, Index shared_floats, Qu
   if (blocks > 0x7fffffff) throw std::runtime_error("cvae-fast: too many graphs for one CUDA launch");
   check(cudaSetDevice(queue.device), "select the device");
   if (shared_floats > kDefaultSharedFloats)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 4 * kMostSharedFloats), "reserve shared memory");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 4 * kMostSharedFloats),
+          "reserve shared memory");
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(blocks);
   config.blockDim = dim3(kThreads);
@@ -173,7 +179,10 @@ Index workspace_size(const Problem& p) {
 
 void forward(const Problem& p, const Forward& io, Queue queue) {
   const Layout l = layout_of(p);
-  const auto kernel = p.n <= 4 ? causal_forward<4> : p.n <= 8 ? causal_forward<8> : p.n <= 16 ? causal_forward<16> : causal_forward<32>;
+  const auto kernel = p.n <= 4    ? causal_forward<4>
+                      : p.n <= 8  ? causal_forward<8>
+                      : p.n <= 16 ? causal_forward<16>
+                                  : causal_forward<32>;
   launch(kernel, p.graphs * (l.parts + p.acyclicity), l.shared_floats, queue, l, io);
 }
 

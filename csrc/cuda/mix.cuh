@@ -65,7 +65,8 @@ struct Mixer {
   __device__ __forceinline__ void backward(float* sums, bool fresh, int count) const {
     const SumOffsets offsets(l);
     const float* grad_y = shared_memory + l.grad_y;
-    float *grad_pre = shared_memory + l.grad_pre, *grad_z = shared_memory + l.grad_z, *grad_A = shared_memory + l.grad_A;
+    float *grad_pre = shared_memory + l.grad_pre, *grad_z = shared_memory + l.grad_z,
+          *grad_A = shared_memory + l.grad_A;
     const auto add = [&](int at, float value) { sums[at] = fresh ? value : sums[at] + value; };
     const auto over_tile = [&](const float* left, int left_row, const float* right, int right_row) {
       float total = 0;
@@ -83,16 +84,19 @@ struct Mixer {
     activate();
     for_cells(l.n * l.hidden, l.tile, [&](int unit, int t) {
       float total = 0;
-      for (int o = 0; o < l.d_out; ++o) total += grad_y[t * l.y_row + unit / l.hidden * l.d_out + o] * w2[unit * l.d_out + o];
+      for (int o = 0; o < l.d_out; ++o)
+        total += grad_y[t * l.y_row + unit / l.hidden * l.d_out + o] * w2[unit * l.d_out + o];
       grad_pre[t * l.hidden_row + unit] = total * elu_slope(activations[t * l.hidden_row + unit]);
     });
     for_cells(l.n * l.hidden, l.d_out, [&](int unit, int o) {
       add(offsets.w2 + unit * l.d_out + o,
           over_tile(activations + unit, l.hidden_row, grad_y + unit / l.hidden * l.d_out + o, l.y_row));
     });
-    for_cells(1, l.n * l.d_out, [&](int, int at) { add(offsets.b2 + at, over_tile(nullptr, 0, grad_y + at, l.y_row)); });
+    for_cells(1, l.n * l.d_out,
+              [&](int, int at) { add(offsets.b2 + at, over_tile(nullptr, 0, grad_y + at, l.y_row)); });
     __syncthreads();
-    for_cells(1, l.n * l.hidden, [&](int, int unit) { add(offsets.b1 + unit, over_tile(nullptr, 0, grad_pre + unit, l.hidden_row)); });
+    for_cells(1, l.n * l.hidden,
+              [&](int, int unit) { add(offsets.b1 + unit, over_tile(nullptr, 0, grad_pre + unit, l.hidden_row)); });
 
     if (l.p.paired) {
       // A warp takes a pair (i, j). Its masked weights' gradient gives the gradients of both factors.
@@ -101,7 +105,8 @@ struct Mixer {
         const int i = pair / l.n, j = pair % l.n;
         float grad_strength = 0;
         for (int at = threadIdx.x % kWarp; at < block; at += kWarp) {
-          const float grad = over_tile(z + j * l.d + at / l.hidden, l.z_row, grad_pre + i * l.hidden + at % l.hidden, l.hidden_row);
+          const float grad =
+              over_tile(z + j * l.d + at / l.hidden, l.z_row, grad_pre + i * l.hidden + at % l.hidden, l.hidden_row);
           grad_strength += grad * w1[pair * block + at];
           add(offsets.w1 + pair * block + at, grad * A[j * l.n + i]);
         }
@@ -115,11 +120,13 @@ struct Mixer {
       });
     } else {
       for_cells(l.n * l.d, l.hidden, [&](int at, int h) {
-        add(offsets.w1 + at * l.hidden + h, over_tile(summed + at, l.z_row, grad_pre + at / l.d * l.hidden + h, l.hidden_row));
+        add(offsets.w1 + at * l.hidden + h,
+            over_tile(summed + at, l.z_row, grad_pre + at / l.d * l.hidden + h, l.hidden_row));
       });
       __syncthreads();
       float* grad_summed = summed;
-      for_cells(l.n * l.d, l.tile, [&](int at, int t) { grad_summed[t * l.z_row + at] = back_to_input(t, at / l.d, at % l.d); });
+      for_cells(l.n * l.d, l.tile,
+                [&](int at, int t) { grad_summed[t * l.z_row + at] = back_to_input(t, at / l.d, at % l.d); });
       __syncthreads();
       add_outer(l, grad_A, z, grad_summed, count);
       along_concepts(l, A, l.n, 1, grad_summed, [&](int t, int at, float total) { grad_z[t * l.z_row + at] = total; });

@@ -12,7 +12,9 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("forward", [](const Problem& p, const py::tuple& tensors, int device, std::uintptr_t stream) {
     cuda::forward(p, pointers_of<Forward>(tensors), {device, reinterpret_cast<void*>(stream)});
   });
-  module.def("backward", [](const Problem& p, const py::tuple& tensors, std::uintptr_t workspace, int device, std::uintptr_t stream) {
-    cuda::backward(p, pointers_of<Backward>(tensors), reinterpret_cast<float*>(workspace), {device, reinterpret_cast<void*>(stream)});
+  module.def("backward", [](const Problem& p, const py::tuple& tensors, std::uintptr_t workspace, int device,
+                            std::uintptr_t stream) {
+    cuda::backward(p, pointers_of<Backward>(tensors), reinterpret_cast<float*>(workspace),
+                   {device, reinterpret_cast<void*>(stream)});
   });
 }

@@ -20,14 +20,16 @@ struct Problem {
   bool solve, mix, acyclicity;
   Index graphs, batch, n, d, hidden, d_out;
   bool paired;  // w1 is [n,n,d,H], not [n,1,d,H]
+  bool keeps_hidden;
   Dtype dtype;
   double scale;
   Index multiprocessors;  // of the GPU
 
   CVAE_HOST_DEVICE Index inputs_per_concept() const { return paired ? n * d : d; }
-  // Each graph saves (I - A^T)^-1 if it solves, and then dH/dA if it has the acyclicity term.
-  CVAE_HOST_DEVICE Index saved_per_graph() const { return (Index{solve} + Index{acyclicity}) * n * n; }
-  CVAE_HOST_DEVICE Index slope_offset() const { return solve ? n * n : 0; }
+  // Each graph saves those that it has of (I - A^T)^-1, dH/dA and the hidden layer, in that order.
+  CVAE_HOST_DEVICE Index slope_offset() const { return solve * n * n; }
+  CVAE_HOST_DEVICE Index hidden_offset() const { return slope_offset() + acyclicity * n * n; }
+  CVAE_HOST_DEVICE Index saved_per_graph() const { return hidden_offset() + keeps_hidden * batch * n * hidden; }
 };
 
 // Arrays are contiguous, of the problem's dtype, and null when their stage does not run.

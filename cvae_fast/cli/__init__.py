@@ -17,7 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Run = Annotated[Path, Argument(help="A run folder.")]
+Run = Annotated[Path, Argument(help="A run folder, or one of the authors' .pt checkpoints.")]
+Scene = Annotated[str, Option(help="For the authors' checkpoints: pendulum or flow.")]
 Labels = Annotated[Path | None, Option(help="A sheet with a column of file names and a column for each concept.")]
 Concepts = Annotated[str | None, Option(metavar="A,B", help="The columns to use; by default all.")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same result.")]
@@ -85,6 +86,7 @@ def evaluate(
     data: Annotated[str | None, Argument(help="By default, what the run was trained on.")] = None,
     labels: Labels = None,
     device: Device = "auto",
+    scene: Scene = "pendulum",
     as_json: Json = False,
 ) -> None:
     """Score a run on held-out images."""
@@ -93,7 +95,7 @@ def evaluate(
     from cvae_fast import evaluation
     from cvae_fast.cli import runs
 
-    model = runs.open_model(run, device)
+    model = runs.open_model(run, device, scene)
     scores = evaluation.evaluate(model, runs.data_for(model, run, data, labels))
     print(json.dumps(scores, indent=2, ensure_ascii=False) if as_json else evaluation.describe(scores))
 
@@ -105,11 +107,12 @@ def intervene(
     settings: Annotated[list[str], Option("--set", metavar="NAME=VALUE", help="Or a range, NAME=FROM:TO:COUNT.")],
     out: Annotated[Path, Option(help="The picture to write: .png, .jpg, .pdf, .svg, or .gif to animate a range.")],
     device: Device = "auto",
+    scene: Scene = "pendulum",
 ) -> None:
     """Draw what the images would be with some concepts set."""
     from cvae_fast.cli import intervening, runs
 
-    intervening.intervene(runs.open_model(run, device), images, settings, out)
+    intervening.intervene(runs.open_model(run, device, scene), images, settings, out)
 
 
 @app.command()
@@ -143,6 +146,22 @@ def discover(
     print(cf.graph.to_json(found).rstrip() if as_json else cf.graph.describe(found))
     if write:
         write(found)
+
+
+@app.command()
+def report(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    data: Annotated[str | None, Argument(help="By default, what the run was trained on.")] = None,
+    labels: Labels = None,
+) -> None:
+    """Build a run's report.html again."""
+    from cvae_fast import checkpoint, evaluation
+    from cvae_fast.cli import runs
+    from cvae_fast.report.page import write_report
+
+    model = checkpoint.load(run)
+    loaded = runs.data_for(model, run, data, labels)
+    print(f"wrote {write_report(model, loaded, evaluation.evaluate(model, loaded), run, run.resolve().name)}")
 
 
 @app.command()

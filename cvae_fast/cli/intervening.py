@@ -22,14 +22,18 @@ def intervene(model: ConceptModel, files: Sequence[Path], texts: Sequence[str], 
     if out.suffix.lower() not in _FORMATS:
         raise InputError(f"{out}: --out must end in one of {', '.join(_FORMATS)}")
     if len(files) > _MOST_IMAGES or len(files) * len(settings) > _MOST_PICTURES:
-        raise InputError(f"one grid holds {_MOST_IMAGES} images and {_MOST_PICTURES} pictures; for more, use model.counterfactual")
+        raise InputError(
+            f"one grid holds {_MOST_IMAGES} images and {_MOST_PICTURES} pictures; for more, use model.counterfactual"
+        )
     images = as_batch(files, model.image_shape)
     if out.exists() and any(out.samefile(file) for file in files):
         raise InputError(f"--out would overwrite the image {out}")
     for name, low, high in zip(model.concepts, model.units.low.tolist(), model.units.high.tolist(), strict=True):
         margin = 1e-6 * (high - low)
         if outside := [x[name] for x in settings if name in x and not low - margin <= x[name] <= high + margin]:
-            print(f"warning: {name} = {outside[0]:g} is outside the training range, {low:g} to {high:g}", file=sys.stderr)
+            print(
+                f"warning: {name} = {outside[0]:g} is outside the training range, {low:g} to {high:g}", file=sys.stderr
+            )
 
     rows, values = before_and_after(model, images, [file.name for file in files], settings)
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -7,10 +7,13 @@ from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.dataset import Data
 from cvae_fast.data.loading import load_data, load_scene
 from cvae_fast.errors import InputError
+from cvae_fast.original.method import AuthorsMethod
 from cvae_fast.train.devices import choose_device
 
 
-def open_model(run: Path, device: str) -> ConceptModel:
+def open_model(run: Path, device: str, scene: str) -> ConceptModel:
+    if run.is_file() and run.suffix in (".pt", ".pth"):
+        return AuthorsMethod.from_checkpoint(run, scene).to(choose_device(device))
     return checkpoint.load(run, choose_device(device))
 
 

@@ -38,9 +38,16 @@ def progress_bar() -> Iterator[tuple[Callable[[str], None], Callable[[Progress],
 
         def advance(state: Progress) -> None:
             largest = sorted(state.losses.items(), key=lambda term: -abs(term[1]))[:2]
-            losses = "  ".join(f"{name} {value:.1f}" for name, value in [("loss", sum(state.losses.values())), *largest])
+            losses = "  ".join(
+                f"{name} {value:.1f}" for name, value in [("loss", sum(state.losses.values())), *largest]
+            )
             line = f"step {state.step}/{state.steps}  {losses}"
-            bar.update(task, description=line if state.step < state.steps else "scoring", completed=state.step, total=state.steps)
+            bar.update(
+                task,
+                description=line if state.step < state.steps else "scoring",
+                completed=state.step,
+                total=state.steps,
+            )
             if hidden and (tenth := math.floor(10 * state.step / state.steps)) not in tenths_shown:
                 tenths_shown.add(tenth)
                 left = bar.tasks[0].time_remaining

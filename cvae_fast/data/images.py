@@ -51,7 +51,9 @@ def opened(file: str | PathLike[str] | IO[bytes], name: object) -> Iterator[Imag
 def header_of(image: Image.Image) -> Header:
     # Asking a PNG without EXIF data for it would decode the whole picture.
     sideways = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return Header(image.size[::-1] if sideways else image.size, image.mode != "P" and Image.getmodebase(image.mode) == "L")
+    return Header(
+        image.size[::-1] if sideways else image.size, image.mode != "P" and Image.getmodebase(image.mode) == "L"
+    )
 
 
 def common_shape(headers: Sequence[Header], size: int | None) -> ImageShape:
@@ -62,7 +64,11 @@ def common_shape(headers: Sequence[Header], size: int | None) -> ImageShape:
     if (width, height) == _ALIGNED_FACE:
         width = height = _FACE_BOX[2] - _FACE_BOX[0]
     scale = (size or min(DEFAULT_SIZE, max(width, height))) / max(width, height)
-    return 1 if all(header.grey for header in headers) else 3, max(1, round(height * scale)), max(1, round(width * scale))
+    return (
+        1 if all(header.grey for header in headers) else 3,
+        max(1, round(height * scale)),
+        max(1, round(width * scale)),
+    )
 
 
 def pixels_of(image: Image.Image, shape: ImageShape) -> NDArray[np.uint8]:
@@ -126,7 +132,9 @@ def as_batch(images: Images, shape: ImageShape) -> Tensor:
     pixels = np.empty((len(pictures), *shape), dtype=np.uint8)
     for target, picture in zip(pixels, pictures, strict=True):
         if not isinstance(picture, (str, PathLike, Image.Image)):
-            raise InputError(f"images must be a tensor, or a list of paths or PIL images; got a {type(picture).__name__}")
+            raise InputError(
+                f"images must be a tensor, or a list of paths or PIL images; got a {type(picture).__name__}"
+            )
         with nullcontext(picture) if isinstance(picture, Image.Image) else opened(picture, picture) as image:
             target[...] = pixels_of(image, shape)
     return torch.from_numpy(pixels)

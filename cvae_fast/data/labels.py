@@ -37,14 +37,20 @@ def chosen_columns(table: pd.DataFrame, concepts: Sequence[str] | None) -> pd.Da
     return table.iloc[:, [position_of(name, headers) for name in names]]
 
 
-def from_file_names(names: Sequence[str], root: Path, concepts: Sequence[str] | None, problems: list[str]) -> Labels | None:
+def from_file_names(
+    names: Sequence[str], root: Path, concepts: Sequence[str] | None, problems: list[str]
+) -> Labels | None:
     """Reads names such as a_1_2_3_4.png. None if they are not of that kind."""
     matches = [_AUTHORS_NAME.fullmatch(PurePosixPath(name).stem) for name in names]
     rows = [[float(value) for value in match[1][1:].split("_")] if match else [] for match in matches]
     width = Counter(map(len, rows)).most_common(1)[0][0]
     if not width:
         return None
-    problems += [f"{name} is not named a_ and {width} numbers, as the others are" for name, row in zip(names, rows, strict=True) if len(row) != width]
+    problems += [
+        f"{name} is not named a_ and {width} numbers, as the others are"
+        for name, row in zip(names, rows, strict=True)
+        if len(row) != width
+    ]
     folders = reversed((root.resolve() / names[0]).parent.parts)
     scenes = (scene for folder in folders for word, scene in SCENES.items() if word in folder.lower())
     headers = next((scene.concepts for scene in scenes if len(scene.concepts) == width), None)
@@ -56,7 +62,9 @@ def from_file_names(names: Sequence[str], root: Path, concepts: Sequence[str] | 
     return Labels(list(table.columns), numbers_of(table))
 
 
-def from_table(names: Sequence[str], table: pd.DataFrame, concepts: Sequence[str] | None, problems: list[str]) -> Labels:
+def from_table(
+    names: Sequence[str], table: pd.DataFrame, concepts: Sequence[str] | None, problems: list[str]
+) -> Labels:
     """An image without a row has unknown labels. A row without an image is a problem."""
     position, rows = match_rows(names, table, problems)
     table = chosen_columns(table.iloc[:, [i for i in range(table.shape[1]) if i != position]], concepts)
@@ -119,7 +127,9 @@ def _index_of(names: Sequence[str]) -> dict[str, int]:
             for key in {_unpadded(ending), _unpadded(ending.rsplit(".", 1)[0])}:
                 index[key] = image if key not in index else _AMBIGUOUS
     whole = Counter(map(_normal, names))
-    return index | {_normal(name): image for image, name in enumerate(names) if whole[_normal(name)] == 1 and "." in name}
+    return index | {
+        _normal(name): image for image, name in enumerate(names) if whole[_normal(name)] == 1 and "." in name
+    }
 
 
 def concept_columns(table: pd.DataFrame, concepts: Sequence[str] | None) -> tuple[pd.DataFrame, list[str]]:

@@ -84,7 +84,11 @@ def _from_files(path: Path, labels: Path | pd.DataFrame | None, concepts: Concep
         raise InputError(f"{path} holds no images ({', '.join(images.SUFFIXES)})")
     problems: list[str] = []
     table = _sheet(archive, labels)
-    found = from_file_names(names, path, concepts, problems) if table is None else from_table(names, table, concepts, problems)
+    found = (
+        from_file_names(names, path, concepts, problems)
+        if table is None
+        else from_table(names, table, concepts, problems)
+    )
     if found is None:
         raise InputError(f"{path} has no labels: give a CSV file that names the images")
     held_out = _held_out(archive, names, labels)
@@ -99,7 +103,9 @@ def _sheet(archive: Archive, labels: Path | pd.DataFrame | None, prefix: str = "
     if labels is not None:
         return labels if isinstance(labels, pd.DataFrame) else read_table(labels)
     sheets = archive.named(".csv", ".tsv", "list_attr_celeba.txt")
-    sheets = [name for name in sheets if name.startswith(prefix) and not PurePosixPath(name).name.startswith(_NOT_LABELS)]
+    sheets = [
+        name for name in sheets if name.startswith(prefix) and not PurePosixPath(name).name.startswith(_NOT_LABELS)
+    ]
     if len(sheets) > 1:
         raise InputError(f"{archive.path} has several sheets ({listed(sheets)}): say which holds the labels")
     return parse_table(archive.open(sheets[0]), sheets[0]) if sheets else None
@@ -127,7 +133,9 @@ def _from_idx(
 ) -> Data:
     """Each file's sheet starts with the same word, and a column of it numbers the images from zero."""
     if len(files) > 1 and labels is not None:
-        raise InputError(f"{archive.path} has several IDX files ({listed(files)}): name the one that the labels are for")
+        raise InputError(
+            f"{archive.path} has several IDX files ({listed(files)}): name the one that the labels are for"
+        )
     pictures, parts, problems = [], [], list[str]()
     for name in files:
         pictures.append(idx.read_idx(archive.open(name), name))
@@ -140,7 +148,9 @@ def _from_idx(
     raise_together(problems)
     in_test = np.repeat(["train" not in PurePosixPath(name).name for name in files], [*map(len, pictures)])
     found = Labels(parts[0].concepts, np.concatenate([part.values for part in parts]))
-    return _from_array(checked_tensor(np.concatenate(pictures)), found, size, in_test if 0 < in_test.mean() < 1 else None)
+    return _from_array(
+        checked_tensor(np.concatenate(pictures)), found, size, in_test if 0 < in_test.mean() < 1 else None
+    )
 
 
 def _labels_in_order(labels: Any, concepts: Concepts) -> Labels:

@@ -103,7 +103,11 @@ class FamilyScorer:
         misfit = sum(_gains_over_gaussian(plain - targets, plain, usable, mean))[:, 0] * ~binary[:, 0]
         errors = blurred - self._blurred_targets[effects]
         spread, shape = _gains_over_gaussian(errors, plain, usable, mean)
-        direction = 0.5 * mean(errors.square()).clamp(min=1e-6).log() - _SPREAD * self._trust[0] * spread - self._trust[1] * shape
+        direction = (
+            0.5 * mean(errors.square()).clamp(min=1e-6).log()
+            - _SPREAD * self._trust[0] * spread
+            - self._trust[1] * shape
+        )
         if binary.any():
             surprise = mean(binary_cross_entropy_with_logits(plain, targets, reduction="none"))
             fit, direction = torch.where(binary, surprise, fit), torch.where(binary, surprise, direction)

@@ -37,7 +37,10 @@ class OrderSearch:
             if mask.bit_count() <= _MOST_FREE_PARENTS
         ]
         scores = scorer(
-            [Family(i, tuple(np.flatnonzero(required[:, i] | (self._bits[:, i] & mask > 0)).tolist())) for i, mask in places]
+            [
+                Family(i, tuple(np.flatnonzero(required[:, i] | (self._bits[:, i] & mask > 0)).tolist()))
+                for i, mask in places
+            ]
         )
         self.samples = scores.fit.shape[1]
         fit, direction = np.full((2, self.samples, n, 1 << width), np.inf, dtype=np.float32)
@@ -80,7 +83,9 @@ class OrderSearch:
         return available
 
     def _totals(self, orders: Integers, samples: Integers) -> NDArray[np.float64]:
-        return self._cost[samples[:, None], np.arange(orders.shape[1]), self._available(orders)].sum(1, dtype=np.float64)
+        return self._cost[samples[:, None], np.arange(orders.shape[1]), self._available(orders)].sum(
+            1, dtype=np.float64
+        )
 
     def _settle(self, orders: Integers, samples: Integers, rng: np.random.Generator) -> Integers:
         for _ in range(5):

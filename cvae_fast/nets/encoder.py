@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+
 class ConvEncoder(nn.Module):
     """Images `[B,C,H,W]` in 0..1 to `[B,256]`: a patch embedding, a strided convolution and dense layers."""
 
@@ -23,8 +24,12 @@ class ConvEncoder(nn.Module):
         self.convolution = nn.Conv2d(channels, channels, 3, stride=2, padding=1)
         self.dense = nn.Linear(channels * cells, features)
         # Brightness, colour and texture are the same wherever they appear, so pooling finds them sooner.
-        self.pooled = nn.Sequential(nn.Linear(4 * channels, features), nn.ReLU(inplace=True), nn.Linear(features, features))
-        self.top = nn.Sequential(nn.LayerNorm(features), nn.ReLU(inplace=True), nn.Linear(features, features), nn.ReLU(inplace=True))
+        self.pooled = nn.Sequential(
+            nn.Linear(4 * channels, features), nn.ReLU(inplace=True), nn.Linear(features, features)
+        )
+        self.top = nn.Sequential(
+            nn.LayerNorm(features), nn.ReLU(inplace=True), nn.Linear(features, features), nn.ReLU(inplace=True)
+        )
 
     def calibrate(self, images: Tensor) -> None:
         """Centres and scales the input on a sample, so that a small object on a plain ground is not faint."""

@@ -25,11 +25,11 @@ def _differentiable_gradients(
 
 class CausalKernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> tuple[Tensor, ...]:
-        z, y, h, saved = plan.forward(inputs)
+    def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> tuple[Tensor | None, ...]:
+        results = plan.forward(inputs)
         ctx.plan = plan
-        ctx.save_for_backward(z, saved, *inputs)
-        return tuple([output for output in (z, y, h) if output is not None])
+        ctx.save_for_backward(results[0], results[3], *inputs)
+        return results[plan.outputs]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -37,7 +37,7 @@ class CausalKernel(torch.autograd.Function):
         z, saved, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
             return None, *_differentiable_gradients(plan.operator, inputs, plan.scale, grads)
-        return None, *plan.backward(inputs, z, saved, grads, len(inputs) > 1 and ctx.needs_input_grad[2])
+        return None, *plan.backward(inputs, z, saved, grads, not plan.operator.mix or ctx.needs_input_grad[2])
 
 
 # Function.apply only adds support for torch.func, which never gets here, and costs a microsecond or two.
@@ -68,7 +68,7 @@ def _backward(
     scale: float | None,
     backend: str,
 ) -> list[Tensor | None]:
-    return list(_plan(OPERATORS[name], inputs, scale, backend).backward(inputs, z, saved, grads, needs_x=True))
+    return _plan(OPERATORS[name], inputs, scale, backend).backward(inputs, z, saved, grads, needs_x=True)
 
 
 _library.impl("backward", _backward, "CompositeExplicitAutograd")
@@ -86,7 +86,7 @@ def _register(operator: Operator) -> None:
 
     def fake(*inputs: Tensor, scale: float | None = None, backend: str = "auto") -> list[Tensor]:
         batch = inputs[1].contiguous() if count > 1 else None
-        return [x for x in Allocator(describe(operator, inputs, scale)).results(inputs[0], batch) if x is not None]
+        return [x for x in Allocator(describe(operator, inputs, scale)).results(batch) if x is not None]
 
     def setup_context(ctx: Any, inputs: Sequence[Tensor], keyword_only_inputs: Any, output: list[Tensor]) -> None:
         ctx.options = keyword_only_inputs["scale"], keyword_only_inputs["backend"]

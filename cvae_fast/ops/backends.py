@@ -86,7 +86,7 @@ def choose(problem: Problem) -> str:
 
 
 def cuda_takes(problem: Problem) -> bool:
-    return _cuda.supports(_cuda.Problem(*_fields(problem), str(problem.dtype)))
+    return _cuda.supports(_native(_cuda, problem))
 
 
 def prepare(backend: str, problem: Problem) -> Kernels:
@@ -116,11 +116,15 @@ def _fields(p: Problem) -> tuple[Any, ...]:
     return p.solve, p.mix, p.acyclicity, *sizes, p.paired, p.scale, multiprocessors
 
 
+def _native(module: Any, problem: Problem) -> Any:
+    return module.Problem(*_fields(problem), problem.keeps_hidden, str(problem.dtype))
+
+
 def _cpu_kernels(problem: Problem) -> Kernels:
     if problem.device.type != "cpu":
         raise ValueError(f'backend "cpu" takes CPU tensors, but A is on {problem.device}')
     kernels = cpu_module()
-    native = _cpu.Problem(*_fields(problem), str(problem.dtype))
+    native = _native(_cpu, problem)
     forward, backward, threads = kernels.forward, kernels.backward, torch.get_num_threads
     return Kernels(
         lambda tensors: forward(native, tensors, threads()), lambda tensors: backward(native, tensors, threads())
@@ -135,7 +139,7 @@ def _triton_kernels(problem: Problem) -> Kernels:
 
 
 def _cuda_kernels(problem: Problem) -> Kernels:
-    native, device = _cuda.Problem(*_fields(problem), str(problem.dtype)), problem.device
+    native, device = _native(_cuda, problem), problem.device
     if not cuda_takes(problem):
         raise ValueError(
             f'backend "cuda" takes n up to 32 and n·(3d + 2H + d_out) up to 5,000, got n = {problem.n}, '

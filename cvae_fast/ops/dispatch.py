@@ -1,6 +1,7 @@
 """Sends a call to the definition, the eager autograd node or the registered operator."""
 
 from functools import lru_cache, reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from cvae_fast.ops.autograd import apply_eagerly
 from cvae_fast.ops.plan import Plan, plan_for
 from cvae_fast.ops.problem import Operator, describe
 
+_layout_of = attrgetter("shape", "dtype", "device", "__class__")
+
 
 def call(operator: Operator, inputs: tuple[Tensor, ...], scale: float | None, backend: str) -> tuple[Tensor, ...]:
     if not (is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active()):
         try:
-            plan = _eager_plan(operator, scale, backend, *[(x.shape, x.dtype, x.device, type(x)) for x in inputs])
+            plan = _eager_plan(operator, scale, backend, *map(_layout_of, inputs))
         except AttributeError:  # not a tensor, which the general path reports by name
             plan = None
         if plan is not None:

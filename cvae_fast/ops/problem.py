@@ -76,9 +76,21 @@ class Problem(NamedTuple):
         return (*self.leading, self.batch, self.n, self.d_out)
 
     @property
-    def saved_shape(self) -> tuple[int, ...]:
-        """Forward keeps (I - Aᵀ)⁻¹ if it solves, and then dH/dA if it has the acyclicity term."""
-        return (self.graphs, self.solve + self.acyclicity, self.n, self.n)
+    def keeps_hidden(self) -> bool:
+        """On a CPU, a hidden layer that is tiny, or has many inputs, costs more to compute again than to keep."""
+        if not self.mix or self.device.type != "cpu":
+            return False
+        return bool(
+            (self.paired and self.n * self.d >= 48) or self.graphs * self.batch * self.n * self.hidden <= 1 << 14
+        )
+
+    @property
+    def saved_shape(self) -> tuple[int, int] | None:
+        """Each graph keeps those that it has of (I - Aᵀ)⁻¹, dH/dA and the hidden layer, in that order."""
+        if not (self.solve or self.acyclicity or self.keeps_hidden):
+            return None
+        hidden = self.batch * self.n * self.hidden if self.keeps_hidden else 0
+        return self.graphs, (self.solve + self.acyclicity) * self.n * self.n + hidden
 
 
 def describe(operator: Operator, arguments: Sequence[Layout | Tensor], scale: float | None) -> Problem:

@@ -121,7 +121,9 @@ class CausalVAE(Module):
         centred = ((label - self.label_centre) / self.label_scale)[..., None]
         kl = (alpha * eps.square() + beta * (z - centred).square()).sum() / (2 * len(x))
         mask_loss = (mixed - centred).square().sum() / (2 * len(x))
-        label_loss = mse_loss(ops.masked_mix(self.dag.A, label[..., None], *self.mask_u.mixing_weights())[..., 0], label)
+        label_loss = mse_loss(
+            ops.masked_mix(self.dag.A, label[..., None], *self.mask_u.mixing_weights())[..., 0], label
+        )
         return rec + kl + mask_loss + label_loss, kl, rec, logits, drawn
 
     def acyclicity_penalty(self) -> Tensor:
@@ -131,7 +133,9 @@ class CausalVAE(Module):
 
     def encode(self, x: Tensor) -> Tensor:
         """ε `[B,n,d]`. The network's other outputs are variances that the authors never use."""
-        return self.enc["net"](x.flatten(1))[:, : self.z_dim].unflatten(1, (self.z1_dim, self.z2_dim)).to(self.dag.A.dtype)
+        return (
+            self.enc["net"](x.flatten(1))[:, : self.z_dim].unflatten(1, (self.z1_dim, self.z2_dim)).to(self.dag.A.dtype)
+        )
 
     def mix(self, eps: Tensor, chosen: Tensor | None = None, value: Tensor | float = 0) -> tuple[Tensor, Tensor]:
         """z, and what the decoder reads. The `chosen` concepts `[..,n,1]` are set to `value`."""
@@ -152,7 +156,9 @@ class CausalVAE(Module):
     def decode(self, z: Tensor) -> Tensor:
         """Flat logits: the mean of each concept's own network."""
         nets = self.dec.nets
-        return summed([net[-1] for net in nets], [net[:-1](x) for net, x in zip(nets, z.unbind(1), strict=True)]) / len(nets)
+        return summed([net[-1] for net in nets], [net[:-1](x) for net, x in zip(nets, z.unbind(1), strict=True)]) / len(
+            nets
+        )
 
 
 def _drop_unused(model: CausalVAE, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from cvae_fast.ops import wide
-
 from cvae_fast.original.network import CausalVAE
 from cvae_fast.original.wide import WideLinear
 from cvae_fast.profiling import span
@@ -54,12 +53,17 @@ class Adam(torch.optim.Optimizer):
             return
         state = self.state[weights]
         if not state:
-            state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(weights), exp_avg_sq=torch.zeros_like(weights))
+            state.update(
+                step=torch.tensor(0.0), exp_avg=torch.zeros_like(weights), exp_avg_sq=torch.zeros_like(weights)
+            )
         step = wide.AdamStep.at(int(state["step"].add_(1)), lr, betas, eps)
         moments = state["exp_avg"], state["exp_avg_sq"]
         if layer and factors:
             # Several backward passes add up, as one longer batch would.
-            grads, inputs = (torch.cat(x, axis) if len(x) > 1 else x[0] for x, axis in zip(zip(*factors, strict=True), (1, 0), strict=True))
+            grads, inputs = (
+                torch.cat(x, axis) if len(x) > 1 else x[0]
+                for x, axis in zip(zip(*factors, strict=True), (1, 0), strict=True)
+            )
             if weights.grad is None:
                 wide.adam(weights, *moments, grads, inputs, step, layer.precision)
                 return

@@ -30,7 +30,9 @@ def summed(layers: Sequence[WideLinear], inputs: Sequence[Tensor]) -> Tensor:
         if x.dim() != 2 or x.shape[1] != layer.in_features:
             raise ValueError(f"expected inputs [B, {layer.in_features}], got {list(x.shape)}")
     weights = [layer.weight for layer in layers]
-    return _Summed.apply(layers, sum(layer.bias for layer in layers), *(x.to(weights[0].dtype) for x in inputs), *weights)
+    return _Summed.apply(
+        layers, sum(layer.bias for layer in layers), *(x.to(weights[0].dtype) for x in inputs), *weights
+    )
 
 
 class _Summed(torch.autograd.Function):

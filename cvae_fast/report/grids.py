@@ -40,7 +40,9 @@ def grid(rows: Sequence[Sequence[Cell]]) -> Figure:
         for column, cell in enumerate(row):
             left = _GAP + column * (_CELL + _GAP)
             box = (left, left + _CELL, top + tall, top)
-            axes.imshow(np.asarray(to_pil(cell.image).convert("RGB")), extent=box, interpolation="nearest", aspect="auto")
+            axes.imshow(
+                np.asarray(to_pil(cell.image).convert("RGB")), extent=box, interpolation="nearest", aspect="auto"
+            )
             axes.add_patch(Rectangle((left, top), _CELL, tall, fill=False, edgecolor="0.8", linewidth=0.6))
             axes.text(left, top - 0.03, cell.title, size=7.5, weight="bold", va="bottom", parse_math=False)
             axes.text(left, top + tall + 0.04, cell.caption, size=7, va="top", parse_math=False)

@@ -19,7 +19,7 @@ from cvae_fast.discovery.regression import Mechanism
 from cvae_fast.errors import InputError
 from cvae_fast.evaluation import evaluate
 from cvae_fast.graph import Edges, Graph
-from cvae_fast.report.grids import as_image, intervention_grid
+from cvae_fast.report.page import write_report
 from cvae_fast.train.devices import choose_device, process_group
 from cvae_fast.train.loop import Callback, Progress, Schedule, train
 
@@ -54,13 +54,19 @@ def fit(
         raise TypeError(f"data must come from load_data, got {type(data).__name__}")
     if method not in methods.METHODS:
         raise InputError(f"unknown method {method!r}; the methods are {', '.join(methods.METHODS)}")
-    for name, value, least in (("steps", steps, 1), ("batch_size", batch_size, 1), ("d", d, 1), ("extra", extra, 0), ("seed", seed, 0)):
+    for name, value, least in (
+        ("steps", steps, 1),
+        ("batch_size", batch_size, 1),
+        ("d", d, 1),
+        ("extra", extra, 0),
+        ("seed", seed, 0),
+    ):
         if value is not None and value < least:
             raise InputError(f"{name} must be at least {least}, got {value}")
     if resume and out is None:
         raise InputError("to resume, name the run folder with out=")
     started, target = time.monotonic(), choose_device(device)
-    schedule = Schedule(seed, steps, batch_size, mixed_precision=target.type == "cuda" and torch.cuda.is_bf16_supported(False))
+    schedule = Schedule(seed, steps, batch_size)
     table = pd.DataFrame(data.train.labels.double().numpy(), columns=data.concepts)
 
     def learn_graph() -> Graph:
@@ -68,21 +74,27 @@ def fit(
 
     with (
         process_group(target) as is_first,
-        checkpoint.building(Path(out), overwrite, resume) if out is not None and is_first else nullcontext() as workspace,
+        checkpoint.building(Path(out), overwrite, resume)
+        if out is not None and is_first
+        else nullcontext() as workspace,
         torch.random.fork_rng(devices=[]),
         torch.enable_grad(),
     ):
         torch.default_generator.manual_seed(seed)
         model = methods.METHODS[method].for_data(data, learn_graph, Options(d, extra, encoder, decoder))
-        fingerprint = _fingerprint(data, method, schedule, sorted(model.graph.edges), model.architecture) if workspace else ""
+        fingerprint = (
+            _fingerprint(data, method, schedule, sorted(model.graph.edges), model.architecture) if workspace else ""
+        )
         train(model.to(target), data.train, schedule, workspace, fingerprint, callback if is_first else None)
-        model.finish(data.train)
+        model.finish()
         if workspace:
             own = [name for name, module in (("encoder", encoder), ("decoder", decoder)) if module is not None]
-            checkpoint.save(model, workspace, method, {"own_modules": own, "training": asdict(schedule), "data": data.origin})
+            checkpoint.save(
+                model, workspace, method, {"own_modules": own, "training": asdict(schedule), "data": data.origin}
+            )
             scores = evaluate(model, data) | {"seconds": round(time.monotonic() - started, 1)}
             checkpoint.write_json(scores, workspace / checkpoint.METRICS)
-            as_image(intervention_grid(model, data.test.sample(1)[0][0])).save(workspace / "interventions.png")
+            write_report(model, data, scores, workspace, Path(out or "").resolve().name)
     return model
 
 

@@ -1,6 +1,5 @@
 """The training loop that every model shares: logging, checkpoints and resuming."""
 
-import ctypes
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from cvae_fast.data.dataset import Split
 from cvae_fast.errors import InputError, TrainingError
 from cvae_fast.profiling import span
 from cvae_fast.train.batches import Batches
-from cvae_fast.train.step import Captured, Step
+from cvae_fast.train.step import Step, keep_freed_memory, prepare_step
 
 LOG_STEPS = 50
 CHECKPOINT_SECONDS = 10.0
@@ -38,7 +37,6 @@ class Schedule:
     seed: int
     steps: int | None
     batch_size: int
-    mixed_precision: bool
 
 
 def train(
@@ -53,12 +51,11 @@ def train(
 
     Under torch.distributed every process calls this, and only the first is given a workspace.
     """
-    _keep_freed_memory()
+    keep_freed_memory()
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     recipe = model.recipe(len(split))
     steps = schedule.steps or recipe.steps
-    step = Step(model.train(), recipe, schedule.mixed_precision, distributed=world > 1)
-    run_step = Captured(step) if model.device.type == "cuda" and world == 1 else step
+    step, run_step = prepare_step(model, recipe, distributed=world > 1)
     batches = Batches(split, schedule.batch_size, model.noise_size, schedule.seed, model.device, rank, world)
     journal = _Journal(model, step, workspace, fingerprint)
     for first in range(journal.restore(), steps, LOG_STEPS):
@@ -75,15 +72,6 @@ def train(
             callback(Progress(first + len(rows), steps, dict(zip(step.names, losses.mean(0).tolist(), strict=True))))
     model.zero_grad()
     model.eval()
-
-
-def _keep_freed_memory() -> None:
-    """glibc otherwise hands each step's activations back to the system, and faulting them in again takes
-    a third of the next step."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, 256 << 20)
-        mallopt(mmap_threshold, 32 << 20)
 
 
 class _Journal:
@@ -103,7 +91,9 @@ class _Journal:
             self._model.load_state_dict(_under("model.", tensors))
             optimiser = self._step.optimiser
             for i, parameter in enumerate(self._parameters()):
-                optimiser.state[parameter] = {k: x.to(parameter.device) for k, x in _under(f"adam.{i}.", tensors).items()}
+                optimiser.state[parameter] = {
+                    k: x.to(parameter.device) for k, x in _under(f"adam.{i}.", tensors).items()
+                }
         if self._workspace:
             with (self._workspace / checkpoint.LOSSES).open("r+b") as file:
                 file.truncate(sum(len(file.readline()) for _ in range(self._done + 1)) if self._done else 0)

@@ -1,5 +1,6 @@
 """One optimiser step, for any model, on any device."""
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 
@@ -25,7 +26,11 @@ class Step:
         self._rates = self._peaks.clone()
         groups = [group | {"lr": rate} for group, rate in zip(recipe.groups, self._rates, strict=True)]
         on_gpu = device.type == "cuda"
-        self.optimiser = torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True, capturable=on_gpu)
+        self.optimiser = (
+            recipe.local_optimiser()
+            if recipe.local_optimiser and not (on_gpu or distributed)
+            else torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True, capturable=on_gpu)
+        )
         self._model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if distributed else model
         self._autocast = partial(torch.autocast, device.type, torch.bfloat16, mixed_precision, cache_enabled=False)
 
@@ -67,3 +72,19 @@ class Captured:
             recorded.copy_(x)
         self._graph.replay()
         return self._result
+
+
+def prepare_step(model: ConceptModel, recipe: Recipe, distributed: bool = False) -> tuple[Step, Callable[..., Tensor]]:
+    """The step, and the fastest way to call it on the model's device."""
+    on_gpu = model.device.type == "cuda"
+    step = Step(model.train(), recipe, on_gpu and torch.cuda.is_bf16_supported(including_emulation=False), distributed)
+    return step, Captured(step) if on_gpu and not distributed else step
+
+
+def keep_freed_memory() -> None:
+    """glibc otherwise hands each step's activations back to the system, and faulting them in again takes
+    a third of the next step."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 256 << 20)
+        mallopt(mmap_threshold, 32 << 20)

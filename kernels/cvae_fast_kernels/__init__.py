@@ -15,8 +15,15 @@ from cvae_fast_kernels.products import along_concepts, outer_parts, outer_sums
 __all__ = ["Sizes", "backward", "forward"]
 
 
+def _matrices(p: Sizes, saved: Any) -> Any:
+    """`[G,count,n,n]`: the inverse if the problem solves, and then dH/dA if it has that term."""
+    count = p.solve + p.acyclicity
+    return saved[:, : count * p.n * p.n].unflatten(1, (count, p.n, p.n)) if count else None
+
+
 def forward(p: Sizes, tensors: tuple[Any, ...]) -> None:
     A, x, w1, b1, w2, b2, z, y, h, saved = tensors
+    saved = _matrices(p, saved)
     if p.solve:
         solve.invert(p, A, saved[:, 0])
         along_concepts(p, saved[:, 0], x, z)
@@ -28,6 +35,7 @@ def forward(p: Sizes, tensors: tuple[Any, ...]) -> None:
 
 def backward(p: Sizes, tensors: tuple[Any, ...]) -> None:
     A, z, w1, b1, w2, saved, grad_z, grad_y, grad_h, grad_A, grad_x, *grad_weights = tensors
+    saved = _matrices(p, saved)
     # Each stage leaves its share of A's gradient in its own slots.
     mix_slots = 0 if not p.mix else 1 if p.paired else outer_parts(p)
     slots = A.new_empty((p.graphs, mix_slots + p.solve * outer_parts(p), p.n, p.n), dtype=torch.float32)

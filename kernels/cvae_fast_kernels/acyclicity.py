@@ -22,7 +22,14 @@ def _trace_and_slope(
 
 @triton.jit
 def _on_chip(
-    A: tl.tensor, h: tl.tensor, slope: tl.tensor, graph_step: int, scale: float, N: tl.constexpr, BITS: tl.constexpr, TILE: tl.constexpr
+    A: tl.tensor,
+    h: tl.tensor,
+    slope: tl.tensor,
+    graph_step: int,
+    scale: float,
+    N: tl.constexpr,
+    BITS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     graph, index = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     present = index < N
@@ -62,7 +69,14 @@ def _compose(a: tl.tensor, b: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: 
 
 @triton.jit
 def _finish(
-    A: tl.tensor, excess: tl.tensor, traces: tl.tensor, slope: tl.tensor, graph_step: int, scale: float, N: tl.constexpr, TILE: tl.constexpr
+    A: tl.tensor,
+    excess: tl.tensor,
+    traces: tl.tensor,
+    slope: tl.tensor,
+    graph_step: int,
+    scale: float,
+    N: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     graph, i, j = _tile_indices(N, TILE)
     a = load_tile(A + graph * N * N, i * N, i < N, j, j < N)

@@ -83,7 +83,9 @@ def _sum_parts(
     at = block * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     if factor is not None:
-        total = tl.load(factor + graph).to(tl.float32) * tl.load(term + graph * term_step + at, mask=at < size, other=0.0)
+        total = tl.load(factor + graph).to(tl.float32) * tl.load(
+            term + graph * term_step + at, mask=at < size, other=0.0
+        )
     part = tl.zeros((), tl.int64)
     while part < count:
         total += tl.load(parts + graph * graph_step + part * part_step + at, mask=at < size, other=0.0)

@@ -231,7 +231,9 @@ def backward(
     programs = p.graphs * p.n * tiles.h * tiles.out
     parts, grad_pre = parts_for(p, tiles.rows, programs), workspace(p.batch, p.hidden)
     sums = [workspace(parts, size) for size in (p.hidden, p.hidden * p.d_out, p.d_out)]
-    _through_second_layer[(programs * parts,)](A, x, w1, b1, w2, grad_y, grad_pre, *sums, p.batch, parts, **tiles.settings)
+    _through_second_layer[(programs * parts,)](
+        A, x, w1, b1, w2, grad_y, grad_pre, *sums, p.batch, parts, **tiles.settings
+    )
     for partial, total in zip(sums, (grad_b1, grad_w2, grad_b2), strict=True):
         sum_parts(partial, total)
 

@@ -10,7 +10,9 @@ _COLUMNS = 32
 
 
 @triton.jit
-def _columns(block: tl.tensor, width: int, N: tl.constexpr, D: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _columns(
+    block: tl.tensor, width: int, N: tl.constexpr, D: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The offsets of a block of columns in concept 0, and which of them exist."""
     column = block * COLUMNS + tl.arange(0, COLUMNS)
     return column // D * (N * D) + column % D, column < width
@@ -75,7 +77,9 @@ def _outer_sums(
     while block * COLUMNS < width:
         columns, present = _columns(block, width, N, D, COLUMNS)
         columns += graph * width * N
-        total += product(load_tile(left, j * D, j < N, columns, present), load_tile(right, columns, present, i * D, i < N))
+        total += product(
+            load_tile(left, j * D, j < N, columns, present), load_tile(right, columns, present, i * D, i < N)
+        )
         block += parts
     store_tile(out + graph * graph_step + part * N * N, j * N, j < N, i, i < N, total)
 

@@ -59,7 +59,9 @@ def test_one_output_of_the_block(target, used):
 
 
 def test_autocast_leaves_float32_alone(target, name):
-    target.check(name, target.arguments(name, TINY), torch.autocast(target.device, torch.bfloat16)(target.operator(name)))
+    target.check(
+        name, target.arguments(name, TINY), torch.autocast(target.device, torch.bfloat16)(target.operator(name))
+    )
 
 
 def test_autocast_mixes_float32_parameters_with_bf16_activations(target):

@@ -74,14 +74,19 @@ def test_the_block_takes_one_launch_forward_and_two_backward(cuda_target, shim):
 
 
 def test_a_failed_launch_is_an_exception(shim):
-    problem = backends._cuda.Problem(False, False, True, 1, 0, 2, 0, 0, 0, False, 1.0, 1, "torch.float32")
+    problem = backends._cuda.Problem(False, False, True, 1, 0, 2, 0, 0, 0, False, 1.0, 1, False, "torch.float32")
     with pytest.raises(RuntimeError, match=r"CUDA could not select the device: invalid device ordinal"):
         backends._cuda.forward(problem, (None,) * 10, 99, 0)
 
 
 @pytest.mark.parametrize(
     ("shape", "expected"),
-    [(PAPER, "cuda"), (Shape(2, 33, 1, 2), "triton"), (Shape(2, 2, 1, 2000), "triton"), (PAPER._replace(B=65536), "triton")],
+    [
+        (PAPER, "cuda"),
+        (Shape(2, 33, 1, 2), "triton"),
+        (Shape(2, 2, 1, 2000), "triton"),
+        (PAPER._replace(B=65536), "triton"),
+    ],
 )
 def test_auto_chooses_by_shape(cuda_target, shape, expected):
     inputs = cases.arguments("causal_block", shape, device=cuda_target.device)

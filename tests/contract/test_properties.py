@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from bench import accuracy
 from bench.cases import Shape
 
-shapes = st.tuples(st.integers(1, 20), st.integers(1, 9), st.integers(1, 5), st.integers(1, 9), st.booleans()).map(lambda sizes: Shape(*sizes))
+shapes = st.tuples(st.integers(1, 20), st.integers(1, 9), st.integers(1, 5), st.integers(1, 9), st.booleans()).map(
+    lambda sizes: Shape(*sizes)
+)
 seeds = st.integers(0, 2**16)
 
 

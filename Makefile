@@ -1,0 +1,40 @@
+# Every target sets up what it needs, in .venv. gpu-check is the exception: it must work offline.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc -type f)
+
+.PHONY: demo test quick-test lint format bench gpu-check install
+
+demo: install
+	$(BIN)/cvae-fast train pendulum
+
+test: install
+	$(BIN)/pytest
+
+quick-test: install
+	$(BIN)/pytest -m "not emulation"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/cuda_shim/*
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(NATIVE) tests/cuda_shim/*
+
+bench: install
+	$(BIN)/python -m bench
+
+# With the Python that already has the GPU's torch.
+gpu-check:
+	$(PYTHON) -m bench.gpu_check
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml setup.py constraints.txt CMakeLists.txt $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
