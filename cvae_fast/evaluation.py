@@ -11,6 +11,7 @@ from torch import Tensor
 from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.dataset import Data
 from cvae_fast.data.images import as_floats
+from cvae_fast.data.scenes import Scene
 from cvae_fast.errors import InputError
 from cvae_fast.metrics import error_ratio, mic_tic, psnr
 
@@ -75,9 +76,14 @@ def _intervention_scores(
         "composition": (unchanged - images).abs().mean().item(),
     }
     if data.scene:
-        truth = as_floats(data.scene.render(data.scene.counterfactual(labels, {name: targets})))
-        scores["error_ratio"] = error_ratio(result.images, truth, images)
+        scores["error_ratio"] = against_simulator(model, data.scene, images, labels, {name: targets})
     return scores
+
+
+def against_simulator(model: ConceptModel, scene: Scene, images: Tensor, values: Tensor, do: dict[str, Any]) -> float:
+    """The error ratio for pictures in 0..1 that `scene` drew from `values`."""
+    truth = as_floats(scene.render(scene.counterfactual(values, do)))
+    return error_ratio(model.counterfactual(images, do).images, truth, images)
 
 
 def table_of(scores: dict[str, Any]) -> pd.DataFrame:

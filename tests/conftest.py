@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import cvae_fast
 import tests.emulation  # noqa: F401  (it must run before the compiled modules are imported)
+from tests.samples import write_bars
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=15, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -17,3 +19,21 @@ def outside_data():
     if "CVAE_FAST_TEST_DATA" not in os.environ:
         pytest.skip("CVAE_FAST_TEST_DATA does not name the folder of outside data")
     return Path(os.environ["CVAE_FAST_TEST_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("CVAE_FAST_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(scope="session")
+def bars_folder(tmp_path_factory):
+    return write_bars(tmp_path_factory.mktemp("bars"))
+
+
+@pytest.fixture(scope="session")
+def bars_run(bars_folder, tmp_path_factory):
+    """A run that is trained well enough to test what it has learned."""
+    run = tmp_path_factory.mktemp("runs") / "bars"
+    cvae_fast.fit(cvae_fast.load_data(bars_folder), out=run, steps=900)
+    return run

@@ -1,0 +1,88 @@
+"""`python -m bench.original`: one training step of the authors' network, each way in a process of its own."""
+
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Annotated
+
+import torch
+import typer
+from torch import Tensor, nn
+from typer import Option
+
+from bench.timing import in_turn
+from cvae_fast import original
+from cvae_fast.ops import backends, wide
+from cvae_fast.original.wide import WideLinear
+
+WAYS = ("plain PyTorch", "import alone", "import and original.Adam", "Trainer, float32", "Trainer, bf16")
+_BATCH = 64
+
+
+class Plain(original.CausalVAE):
+    """The same network in plain PyTorch, less the 88 M weights that the authors allocate and never use."""
+
+    def encode(self, x: Tensor) -> Tensor:
+        first, *rest = self.enc["net"].children()
+        return nn.Sequential(*rest)(nn.Linear.forward(first, x.flatten(1)))[:, :16].view(-1, 4, 4)  # type: ignore[arg-type]
+
+    def decode(self, z: Tensor) -> Tensor:
+        return (
+            sum(nn.Linear.forward(net[-1], net[:-1](x)) for net, x in zip(self.dec.nets, z.unbind(1), strict=True)) / 4
+        )  # type: ignore[return-value]
+
+
+def step_for(way: str) -> Callable[[Tensor, Tensor], object]:
+    if way.startswith("Trainer"):
+        return original.Trainer(original.CausalVAE(), precision=way.split()[-1]).step
+    if way == WAYS[0]:
+        backends.uses_reference = lambda *_: True  # type: ignore[assignment]
+    model = Plain() if way == WAYS[0] else original.CausalVAE()
+    optimiser = original.Adam(model) if "Adam" in way else torch.optim.Adam(model.parameters())
+
+    def step(x: Tensor, label: Tensor) -> None:
+        optimiser.zero_grad()
+        (model.negative_elbo_bound(x, label)[0] + model.acyclicity_penalty()).backward()
+        optimiser.step()
+
+    return step
+
+
+def product_floor(precision: torch.dtype) -> float:
+    """A step's wide products, at the best rate that this machine reaches on operands in its cache."""
+    left, right = torch.randn(1536, 1024), torch.randn(1024, _BATCH)
+    narrow, out = (left.to(precision), right.to(precision)), torch.zeros(1536, _BATCH)
+    calls = {"torch": lambda: narrow[0] @ narrow[1], "ours": lambda: wide.add_forward(left, right, out, precision)}
+    best = min(each.median for each in in_turn(calls, "cpu").values())
+    with torch.device("meta"):
+        encoder, *heads = (
+            layer.weight.numel() for layer in original.CausalVAE().modules() if isinstance(layer, WideLinear)
+        )
+    return best * (2 * encoder + 3 * sum(heads)) / left.numel()
+
+
+def main(steps: int = 3, way: Annotated[str | None, Option(hidden=True)] = None) -> None:
+    if way:
+        step, x, label, times = step_for(way), torch.rand(_BATCH, 4, 96, 96), torch.rand(_BATCH, 4), []
+        for _ in range(1 + steps):
+            start = time.perf_counter()
+            step(x, label)
+            times.append(time.perf_counter() - start)
+        print(
+            json.dumps([statistics.median(times[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9])
+        )
+        return
+    command = [sys.executable, "-m", "bench.original", "--steps", str(steps), "--way"]
+    results = {way: json.loads(subprocess.check_output([*command, way])) for way in WAYS}
+    print("| | s a step | speed-up | peak GB | floor, s |\n|---|--:|--:|--:|--:|")
+    for name, (seconds, peak) in results.items():
+        floor = f"{product_floor(original.training.PRECISIONS[name.split()[-1]]):.2f}" if "Trainer" in name else ""
+        print(f"| {name} | {seconds:.2f} | {results[WAYS[0]][0] / seconds:.1f}× | {peak:.1f} | {floor} |")
+
+
+if __name__ == "__main__":
+    typer.run(main)

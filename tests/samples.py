@@ -1,0 +1,43 @@
+"""A tiny scene, and the command line as users call it."""
+
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+from cvae_fast import cli
+
+
+def bar_values(count=600, seed=0):
+    """`cause` sets `effect` exactly, and `other` is independent."""
+    cause, other = np.random.default_rng(seed).uniform(2, 14, (2, count))
+    return pd.DataFrame({"cause": cause, "effect": 2 + (cause - 8) ** 2 / 3, "other": other})
+
+
+def draw_bars(values):
+    """Grey 24 × 16 pictures with a bar as long as each value."""
+    lengths = torch.as_tensor(np.array(values), dtype=torch.float32)
+    images = torch.zeros(len(lengths), 1, 3, 8, 16)
+    images[:, 0, :, 2:6] = (lengths[..., None, None] - torch.arange(16)).clamp(0, 1)
+    return (images.view(-1, 1, 24, 16) * 255).round().byte()
+
+
+def write_bars(folder, count=600):
+    values = bar_values(count)
+    values.index = pd.Index([f"{i:04}.png" for i in range(count)], name="file")
+    for name, image in zip(values.index, draw_bars(values), strict=True):
+        Image.fromarray(image[0].numpy()).save(folder / name)
+    values.to_csv(folder / "labels.csv")
+    return folder
+
+
+def command(*arguments):
+    """Runs cvae-fast in this process, and returns None or its error."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(sys, "argv", ["cvae-fast", *map(str, arguments)])
+        cli.main()
+    assert "\n" not in str(stop.value.code)
+    return stop.value.code or None
