@@ -31,16 +31,15 @@ class Plain(original.CausalVAE):
         return nn.Sequential(*rest)(nn.Linear.forward(first, x.flatten(1)))[:, :16].view(-1, 4, 4)  # type: ignore[arg-type]
 
     def decode(self, z: Tensor) -> Tensor:
-        return (
-            sum(nn.Linear.forward(net[-1], net[:-1](x)) for net, x in zip(self.dec.nets, z.unbind(1), strict=True)) / 4
-        )  # type: ignore[return-value]
+        heads = [nn.Linear.forward(net[-1], net[:-1](x)) for net, x in zip(self.dec.nets, z.unbind(1), strict=True)]
+        return (heads[0] + heads[1] + heads[2] + heads[3]) / 4
 
 
 def step_for(way: str) -> Callable[[Tensor, Tensor], object]:
     if way.startswith("Trainer"):
         return original.Trainer(original.CausalVAE(), precision=way.split()[-1]).step
     if way == WAYS[0]:
-        backends.uses_reference = lambda *_: True  # type: ignore[assignment]
+        backends.uses_reference = lambda *_: True
     model = Plain() if way == WAYS[0] else original.CausalVAE()
     optimiser = original.Adam(model) if "Adam" in way else torch.optim.Adam(model.parameters())
 

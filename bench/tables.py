@@ -65,7 +65,8 @@ def regressions(records: Sequence[Record], earlier: Sequence[Record]) -> list[st
     """The points that are slower both in time and against their rival, which a busy machine alone would not cause."""
     before = {record["point"]: record for record in earlier}
     return [
-        f"{new['point']}: {seconds(old) * 1e6:,.0f} -> {seconds(new) * 1e6:,.0f} µs, {speed_up(old):.1f}× -> {speed_up(new):.1f}×"
+        f"{new['point']}: {seconds(old) * 1e6:,.0f} -> {seconds(new) * 1e6:,.0f} µs, "
+        f"{speed_up(old):.1f}× -> {speed_up(new):.1f}×"
         for new in records
         if (old := before.get(new["point"]))
         and min(seconds(new) / seconds(old), speed_up(old) / speed_up(new)) > 1 + _NOISE

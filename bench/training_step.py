@@ -62,7 +62,8 @@ def main(
         call()
     times = {name: time.median for name, time in in_turn(calls, target.type, rounds, burst=0.1).items()}
     print(
-        f"{1e3 * times['ours']:.2f} ms a step, against {1e3 * times['eager']:.2f} ms: {times['eager'] / times['ours']:.2f}×"
+        f"{1e3 * times['ours']:.2f} ms a step, against {1e3 * times['eager']:.2f} ms: "
+        f"{times['eager'] / times['ours']:.2f}×"
     )
     if out:
         out.write_text(json.dumps(times))

@@ -90,6 +90,7 @@ def load(
         graph = graphs.from_records(config["concepts"], config["edges"])
         if _HISTORY in tensors:
             graph.graph["history"] = tensors.pop(_HISTORY).clone().numpy()
+        config["architecture"]["image_shape"] = tuple(config["architecture"]["image_shape"])
         with torch.random.fork_rng(devices=[]):
             model = METHODS[config["method"]].from_config(graph, config["architecture"], encoder, decoder)
         model.load_state_dict(tensors)

@@ -57,7 +57,7 @@ class Prior:
             raise InputError(f"the required edges form a cycle: {' -> '.join([*cycle, cycle[0]])}")
         for cause, effect in np.argwhere(required & forbidden):
             raise InputError(f"{concepts[cause]} -> {concepts[effect]} is required, but also ruled out")
-        downstream = nx.to_numpy_array(nx.transitive_closure_dag(known), nodelist=range(n), dtype=np.bool_)
+        downstream = nx.to_numpy_array(nx.transitive_closure_dag(known), nodelist=range(n)) > 0
         return cls(required, ~(forbidden | downstream.T | np.eye(n, dtype=bool)))
 
     def reordered(self, order: NDArray[np.intp]) -> "Prior":

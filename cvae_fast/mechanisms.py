@@ -28,7 +28,7 @@ class Mechanisms(nn.Module):
     def __init__(self, graph: Graph, d: int) -> None:
         super().__init__()
         n = len(graph)
-        edges = torch.from_numpy(nx.to_numpy_array(graph, weight=None))
+        edges = torch.tensor([[graph.has_edge(cause, effect) for effect in graph] for cause in graph])
         self.causal, self.mask, self.units = CausalLayer(n, edges), MaskLayer(n, d), Units(n)
         self.d, self._depth = d, nx.dag_longest_path_length(graph, weight="")
         self.register_buffer("variance", torch.ones(n, 1))

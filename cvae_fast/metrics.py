@@ -57,7 +57,7 @@ def _equipartition(ends: Integers, parts: int) -> Integers:
     """Picks among the ends of indivisible groups so that at most `parts` parts are about equally large."""
     # A group starts a new part once its middle lies at or past the part's fair end.
     middles = ((ends + np.r_[0, ends[:-1]]) / 2).tolist()
-    places, chosen, group, start = ends.tolist(), [], 0, 0
+    places, chosen, group, start = ends.tolist(), list[int](), 0, 0
     while group < len(places):
         group = bisect_left(middles, start + (places[-1] - start) / (parts - len(chosen)), group + 1)
         start = places[group - 1]

@@ -104,9 +104,7 @@ class CausalVAE(ConceptModel):
     def from_config(
         cls, graph: Graph, architecture: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
     ) -> Self:
-        return cls(
-            graph, Architecture(**architecture | {"image_shape": tuple(architecture["image_shape"])}), encoder, decoder
-        )
+        return cls(graph, Architecture(**architecture), encoder, decoder)
 
     def _surcharges(self) -> Tensor:
         """What each latent costs the decoder to read. Where a cause and its effect would both do, a patch

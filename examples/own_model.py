@@ -18,7 +18,7 @@ class Model(nn.Module):
         reconstruction = (self.decoder(z) - x).square().mean()
         supervision = (z - labels[..., None]).square().mean()
         from_parents = (self.mask(self.causal.A, z) - z).square().mean()
-        return reconstruction + supervision + 0.1 * from_parents + 10 * self.causal.acyclicity()
+        return reconstruction + supervision + 0.1 * from_parents + 1000 * self.causal.acyclicity()
 
 
 torch.manual_seed(0)

@@ -149,7 +149,7 @@ def test_the_report_keeps_names_as_text_and_states_doubts(tmp_path):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium")
 def test_the_reports_sliders_work_in_a_browser(bars_run, tmp_path):
     assert command("report", bars_run) is None
-    drag = "<script>const s = document.querySelector('input'); s.value = s.max; s.dispatchEvent(new Event('input'))</script>"
+    drag = "<script>s = document.querySelector('input'); s.value = s.max; s.dispatchEvent(new Event('input'))</script>"
     (tmp_path / "page.html").write_text((bars_run / "report.html").read_text() + drag)
     quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--no-first-run"]
     browser = ["chromium", "--headless", *quiet, *["--no-sandbox"] * (os.geteuid() == 0), f"--user-data-dir={tmp_path}"]

@@ -96,7 +96,7 @@ def test_bf16_converges_as_float32_does():
     for precision in ("float32", "bf16"):
         model, x, label = small_problem()
         trainer = original.Trainer(model, lambdav=0, precision=precision)
-        losses[precision] = [trainer.step(x, label).item() for _ in range(60)]
+        losses[precision] = [trainer.step(x, label).item() for _ in range(150)]
     assert losses["bf16"][-1] < losses["bf16"][0] / 2
     assert losses["bf16"] != losses["float32"]
     assert losses["bf16"][-1] == pytest.approx(losses["float32"][-1], rel=0.05)

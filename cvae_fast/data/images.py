@@ -103,7 +103,9 @@ def as_bytes(images: Tensor) -> Tensor:
 
 def checked_tensor(images: Tensor | NDArray[Any]) -> Tensor:
     """`[B,C,H,W]` with 1 or 3 channels, from channels first or last, or none; uint8 or in 0..1."""
-    batch = images.detach() if isinstance(images, Tensor) else torch.as_tensor(np.require(images, requirements="CW"))
+    batch = (
+        images.detach() if isinstance(images, Tensor) else torch.as_tensor(np.require(images, requirements=["C", "W"]))
+    )
     batch = batch[:, None] if batch.dim() == 3 else batch
     if batch.dim() == 4 and batch.shape[1] > 4:
         batch = batch.permute(0, 3, 1, 2)

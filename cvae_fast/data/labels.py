@@ -94,7 +94,7 @@ def match_rows(names: Sequence[str], table: pd.DataFrame, problems: list[str]) -
     position = powers.index(max(powers))
     if not powers[position][0]:
         raise InputError(f"no column of the labels names the images, such as {names[0]}")
-    rows, first_seen, unit = np.full(len(table), -1), {}, table.index.name or "row"
+    rows, first_seen, unit = np.full(len(table), -1), dict[int, tuple[int, object]](), table.index.name or "row"
     for i, (line, cell) in enumerate(table.iloc[:, position].items()):
         image = find(cell)
         if image is None:

@@ -18,8 +18,8 @@ _MOST_EPOCHS = 80
 _FAMILIES_PER_CALL = 256
 _BLOCKS = 32  # the bootstrap draws whole blocks of rows, which errs towards doubt when they are few
 _FIT_ERROR = 0.008  # nats: how far a fitted score may be from the best one, however many rows there are
-_PARENT_COST = 0.012  # nats that a parent must gain, beyond what it would by chance
-_CHANCE = 1.5  # times the gain measured on noise, to cover its scatter
+_PARENT_COST = 0.006  # nats that a parent must gain, beyond what it would by chance
+_CHANCE = 1.3  # times the gain measured on noise, to cover its scatter
 _SPREAD = 0.75  # credit for a varying spread; in full, it would also excuse additive noise read backwards
 _CHANCE_FITS = 8
 
@@ -39,7 +39,7 @@ class FamilyScores(NamedTuple):
     # Blurring the parents too makes a deterministic relation cost the same read in either direction.
     direction: Scores
     plain: Scores  # `fit` on all rows, without the cost for parents
-    misfit: Scores  # how far the residuals are from Gaussian noise of one spread, on all rows
+    misfit: Scores  # the gain to distrust, because the residuals are not Gaussian noise of one spread
 
 
 class FamilyScorer:
@@ -100,7 +100,8 @@ class FamilyScorer:
             return (terms * usable) @ self._row_counts / counts
 
         fit = 0.5 * (mean((plain - targets).square()) + RESOLUTION**2).log()
-        misfit = sum(_gains_over_gaussian(plain - targets, plain, usable, mean))[:, 0] * ~binary[:, 0]
+        spread, shape = _gains_over_gaussian(plain - targets, plain, usable, mean)
+        misfit = ((2 * spread).clamp(0, 0.1) + shape.clamp(0, 0.05))[:, 0] * ~binary[:, 0]
         errors = blurred - self._blurred_targets[effects]
         spread, shape = _gains_over_gaussian(errors, plain, usable, mean)
         direction = (

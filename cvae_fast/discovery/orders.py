@@ -15,8 +15,7 @@ Integers = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 _MOST_FREE_PARENTS = 6
-_MISFIT_COST, _MOST_MISFIT_COST = 0.6, 0.06
-_DEAR_EDGE = 0.15  # nats
+_DEAR_EDGE, _DEAR_SHARE = 0.15, 0.75  # nats, and that score's share
 _BROKEN_RULE = 1e4  # nats, for an order that puts a required edge backwards
 _SWEEPS, _HOTTEST, _COLDEST = 60, 0.2, 0.003
 
@@ -47,18 +46,18 @@ class OrderSearch:
         effects, masks = np.array(places).T
         fit[:, effects, masks], direction[:, effects, masks] = scores.fit.T, scores.direction.T
         sizes = np.bitwise_count(np.arange(1 << width))
-        # Where even a concept's best family leaves ill-behaved residuals, as rounded labels and kinked
-        # mechanisms do, a small gain may only be a better approximation. Its parents must gain more.
-        misfit = np.zeros(fit.shape[1:], dtype=np.float32)
-        misfit[effects, masks] = scores.misfit
-        fit += np.clip(_MISFIT_COST * misfit[np.arange(n), fit[0].argmin(1)], 0, _MOST_MISFIT_COST)[:, None] * sizes
-        # A family stands only if it fits better than every part of it.
-        best_part = _least_over_subsets(fit)[0]
-        direction[fit > best_part] = np.inf
+        # A family stands only if it fits better than every part of it. Where it leaves ill-behaved residuals,
+        # as rounded labels and kinked mechanisms do, a small gain may only be a better approximation.
+        margin = np.zeros(fit.shape[1:], dtype=np.float32)
+        margin[effects, masks] = scores.misfit
+        best_within, every = _least_over_subsets(fit)[0], np.arange(1 << width)
+        for bit in 1 << np.arange(width):
+            direction[(every & bit > 0) & (fit + margin > best_within[..., every & ~bit])] = np.inf
         cost, self._choice = _least_over_subsets(direction)
         # A wrong order needs extra edges, and that evidence holds even where the noise model does not.
-        # So orders are judged half by a score that pays dearly for each edge.
-        self._cost = (cost + _least_over_subsets(direction + np.float32(_DEAR_EDGE) * sizes)[0]) / 2
+        # So orders are judged mostly by a score that pays dearly for each edge.
+        dear = _least_over_subsets(np.add(direction, _DEAR_EDGE * sizes, dtype=np.float32))[0]
+        self._cost = (1 - _DEAR_SHARE) * cost + _DEAR_SHARE * dear
 
     def graphs(self, starts: Integers, rng: np.random.Generator) -> tuple[Mask, Integers]:
         """Each sample's best DAG `[samples,n,n]`, from orders `starts`; and the order found for all the rows."""

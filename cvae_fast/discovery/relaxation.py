@@ -47,7 +47,7 @@ def relax(
             weight = 0.01 * 1e5 ** ((progress - _FREE_SHARE) / (1 - _FREE_SHARE))
             penalty = penalty + weight * ops.acyclicity(masked, backend=backend).sum()
         optimiser.zero_grad()
-        torch.autograd.backward([predictions, penalty], [errors, None])  # type: ignore[list-item]
+        torch.autograd.backward([predictions, penalty], [errors, None])
         optimiser.param_groups[0]["lr"] = _RATE * min(1, 3 * (1 - progress) + 0.05)
         optimiser.step()
         with torch.no_grad():

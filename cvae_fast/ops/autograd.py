@@ -41,7 +41,7 @@ class CausalKernel(torch.autograd.Function):
 
 
 # Function.apply only adds support for torch.func, which never gets here, and costs a microsecond or two.
-apply_eagerly = super(torch.autograd.Function, CausalKernel).apply  # type: ignore[misc]
+apply_eagerly = super(torch.autograd.Function, CausalKernel).apply
 
 
 def _plan(operator: Operator, inputs: Sequence[Tensor], scale: float | None, backend: str) -> Plan:

@@ -22,7 +22,7 @@ class Allocator:
 
     def __init__(self, problem: Problem) -> None:
         self._solve, self._mix, self._acyclicity = problem.solve, problem.mix, problem.acyclicity
-        self.outputs = slice(
+        self.outputs: slice[int, int, None] = slice(
             0 if problem.solve else 1 if problem.mix else 2, 3 if problem.acyclicity else 1 + problem.mix
         )
         self._y, self._h = self._maker(problem, problem.y_shape), self._maker(problem, problem.leading)
@@ -71,7 +71,8 @@ class Plan(Allocator):
         results: list[Tensor | None] = [*map(empty_like, dense)]
         if not (needs_x or self._solve):
             results[1] = None
-        A, x, w1, b1, w2, _ = *dense, *self._no_inputs
+        padded = *dense, *self._no_inputs
+        A, x, w1, b1, w2, _ = padded
         upstream = *self._before, *map(_contiguous, grads), *self._after
         self._backward((A, x if z is None else z, w1, b1, w2, saved, *upstream, *results, *self._no_inputs))
         return results

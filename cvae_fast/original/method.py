@@ -72,7 +72,7 @@ class AuthorsMethod(ConceptModel):
     def from_config(
         cls, graph: Graph, architecture: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
     ) -> Self:
-        return cls(graph, Architecture(**architecture | {"image_shape": tuple(architecture["image_shape"])}))
+        return cls(graph, Architecture(**architecture))
 
     @classmethod
     def from_checkpoint(cls, path: Path, scene: str) -> Self:

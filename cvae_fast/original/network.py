@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import ELU, Linear, Module, ModuleDict, Parameter, ParameterDict, Sequential, init
+from torch.nn import ELU, Linear, Module, ModuleDict, Parameter, Sequential
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
 from cvae_fast import ops
@@ -27,6 +27,21 @@ _NEVER_USED = re.compile(r"(enc\.fc\d|dec\.net[56]|mask_[zu]\.net)\.|dag\.[BI]$"
 def _network(*sizes: int, wide: int | None = None) -> Sequential:
     layers = [(WideLinear if i == wide else Linear)(*pair) for i, pair in enumerate(itertools.pairwise(sizes))]
     return Sequential(*[module for layer in layers for module in (layer, ELU())][:-1])
+
+
+class _Dag(Module):
+    def __init__(self, A: Tensor) -> None:
+        super().__init__()
+        self.A = Parameter(A)
+
+
+class _Attention(Module):
+    def __init__(self, d: int) -> None:
+        super().__init__()
+        self.M = Parameter(torch.randn(d, d))
+
+    def forward(self, z: Tensor, eps: Tensor) -> Tensor:
+        return (z @ self.M @ eps.mT).sigmoid().softmax(1) @ eps
 
 
 class _PerConcept(ModuleDict):
@@ -86,8 +101,8 @@ class CausalVAE(Module):
             A[cause : cause + 1, effect : effect + 1] = 1
         self.enc = ModuleDict({"net": _network(pixels, 900, 300, 2 * n * d, wide=0)})
         self.dec = _PerConcept(n, d, 300, 300, 1024, pixels, wide=3)
-        self.dag = ParameterDict({"A": Parameter(A)})
-        self.attn = ParameterDict({"M": Parameter(init.normal_(torch.empty(d, d)))})
+        self.dag = _Dag(A)
+        self.attn = _Attention(d)
         self.mask_z, self.mask_u = _PerConcept(n, d, 32, d), _PerConcept(n, 1, 32, 1)
         self.register_load_state_dict_pre_hook(_drop_unused)
 
@@ -149,7 +164,7 @@ class CausalVAE(Module):
             late = chosen & torch.tensor(after, device=eps.device)[:, None]
             early = chosen & ~late
         z = with_set(ops.causal_solve(self.dag.A, eps), early)
-        attention = (z @ self.attn.M @ eps.mT).sigmoid().softmax(1) @ eps
+        attention = self.attn(z, eps)
         attention = with_set(attention, early if self.scene == "pendulum" else None)
         return z, with_set(ops.masked_mix(self.dag.A, z, *self.mask_z.mixing_weights()) + attention, late)
 

@@ -50,7 +50,7 @@ class _Summed(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         count, grads = len(ctx.layers), grad.T.contiguous()
         tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        results: list[Tensor | None] = [None] * 2 * count
+        results: list[Tensor | None] = [None for _ in tensors]
         for i, layer in enumerate(ctx.layers):
             if needed[i]:
                 results[i] = wide.input_gradient(tensors[count + i], grads, layer.precision).T

@@ -33,7 +33,7 @@ def matrix_tile(n: int) -> dict[str, int]:
 
 
 def parts_for(p: Sizes, tiles: int, programs: int) -> int:
-    """Into how many parts to split a sum over `tiles`, which `programs` programs would each do whole, to fill the GPU."""
+    """How many parts of a sum over `tiles` fill the GPU, when `programs` programs work on each part."""
     return max(1, min(tiles, 2 * p.multiprocessors // max(1, programs)))
 
 

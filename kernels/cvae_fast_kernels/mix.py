@@ -162,8 +162,8 @@ def _input_gradient(
 
 @triton.jit
 def _unmask(
-    A: tl.tensor, w1: tl.tensor, w1_parts: tl.tensor, grad_w1: tl.tensor, grad_A: tl.tensor, parts: int, graph_step: int,
-    N: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    A: tl.tensor, w1: tl.tensor, w1_parts: tl.tensor, grad_w1: tl.tensor, grad_A: tl.tensor,
+    parts: int, graph_step: int, N: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """For one pair (i, j): the gradients of w1[i,j] and A[j,i], from the parts of their product's."""
     graph, pair = split(tl.program_id(0).to(tl.int64), N * N)
