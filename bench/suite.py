@@ -68,7 +68,7 @@ def _our_backends(point: Point, inputs: Sequence[Tensor]) -> list[str]:
     if inputs[0].device.type == "cpu":
         return ["auto"]
     usable = [name for name in ("triton", "cuda") if not backends.obstacle(name)]
-    problem = describe(OPERATORS[point.operator], inputs, None)
+    problem = describe(OPERATORS[point.operator], inputs, None, "cuda")
     return ["auto", *(name for name in usable if name != "cuda" or backends.cuda_takes(problem))]
 
 

@@ -146,8 +146,9 @@ class CausalVAE(ConceptModel):
         others = extras_on * (q.extra + q.extra_log_deviation.exp() * extra_noise)
 
         # The decoder reads a concept's label where there is one: the encoder's errors differ from concept to
-        # concept, and would otherwise decide which concepts the decoder trusts.
-        read = torch.where(known, z - z.mean(2, keepdim=True) + centre, z)
+        # concept, and would otherwise decide which concepts the decoder trusts. Without a label, the pixels
+        # still do not steer the concept, or it would become whatever code redraws the picture best.
+        read = torch.where(known, z - z.mean(2, keepdim=True) + centre, z.detach())
         terms = self.decoder.losses(torch.cat([read.flatten(1), others], 1), images, gate_noise, progress)
 
         terms["kl_eps"] = _kl_to_standard(q.eps, q.eps_log_deviation)

@@ -134,6 +134,10 @@ def _index_of(names: Sequence[str]) -> dict[str, int]:
 
 def concept_columns(table: pd.DataFrame, concepts: Sequence[str] | None) -> tuple[pd.DataFrame, list[str]]:
     """For a sheet without images: its concepts, and the names of the columns left out for identifying the rows."""
+    if len(table) and re.fullmatch(
+        r"(grand )?totals?|sum|mean|average", table.iloc[-1].iloc[0].strip(": "), re.IGNORECASE
+    ):
+        raise InputError(f"line {table.index[-1]} summarises the others; remove it")
     table = chosen_columns(table, concepts)
 
     def identifies(position: int, column: "pd.Series[str]") -> bool:

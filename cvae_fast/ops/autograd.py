@@ -86,7 +86,7 @@ def _register(operator: Operator) -> None:
 
     def fake(*inputs: Tensor, scale: float | None = None, backend: str = "auto") -> list[Tensor]:
         batch = inputs[1].contiguous() if count > 1 else None
-        return [x for x in Allocator(describe(operator, inputs, scale)).results(batch) if x is not None]
+        return [x for x in Allocator(describe(operator, inputs, scale, backend)).results(batch) if x is not None]
 
     def setup_context(ctx: Any, inputs: Sequence[Tensor], keyword_only_inputs: Any, output: list[Tensor]) -> None:
         ctx.options = keyword_only_inputs["scale"], keyword_only_inputs["backend"]

@@ -89,8 +89,8 @@ def cuda_takes(problem: Problem) -> bool:
     return _cuda.supports(_native(_cuda, problem))
 
 
-def prepare(backend: str, problem: Problem) -> Kernels:
-    backend = choose(problem) if backend == "auto" else backend
+def prepare(problem: Problem) -> Kernels:
+    backend = choose(problem) if problem.backend == "auto" else problem.backend
     if backend == "cpu":
         return _cpu_kernels(problem)
     if backend not in ("triton", "cuda"):

@@ -51,7 +51,7 @@ def _call_generally(
         widest = reduce(torch.promote_types, [x.dtype for x in inputs])
         outputs = call(operator, tuple(x.to(widest) for x in inputs), scale, backend)
         return tuple(x.to(inputs[1].dtype if x.dim() > 1 else A.dtype) for x in outputs)
-    describe(operator, inputs, scale)
+    describe(operator, inputs, scale, backend)
     transformed = not is_compiling() and _are_functorch_transforms_active()
     if backends.uses_reference(backend, A.device, A.dtype) or (transformed and backend == "auto"):
         return operator.by_definition(inputs, scale)

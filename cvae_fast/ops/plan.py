@@ -48,10 +48,10 @@ class Plan(Allocator):
     """Everything about a call that depends only on layouts, worked out once. At the paper's sizes this
     Python costs as much as the kernels, so it is written for few steps."""
 
-    def __init__(self, operator: Operator, problem: Problem, scale: float | None, backend: str) -> None:
+    def __init__(self, operator: Operator, problem: Problem, scale: float | None) -> None:
         super().__init__(problem)
         self.operator, self.scale = operator, scale
-        kernels = backends.prepare(backend, problem)
+        kernels = backends.prepare(problem)
         self._forward = annotated(f"{operator.name} forward", kernels.forward)
         self._backward = annotated(f"{operator.name} backward", kernels.backward)
         self._no_inputs = _ABSENT[len(operator.arguments) - 1 :]
@@ -82,4 +82,4 @@ class Plan(Allocator):
 def plan_for(
     operator: Operator, scale: float | None, backend: str, *layouts: tuple[torch.Size, torch.dtype, torch.device]
 ) -> Plan:
-    return Plan(operator, describe(operator, [Layout(*layout) for layout in layouts], scale), scale, backend)
+    return Plan(operator, describe(operator, [Layout(*layout) for layout in layouts], scale, backend), scale)

@@ -66,6 +66,7 @@ class Problem(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     scale: float
+    backend: str
 
     @property
     def graphs(self) -> int:
@@ -78,7 +79,7 @@ class Problem(NamedTuple):
     @property
     def keeps_hidden(self) -> bool:
         """On a CPU, a hidden layer that is tiny, or has many inputs, costs more to compute again than to keep."""
-        if not self.mix or self.device.type != "cpu":
+        if not self.mix or self.device.type != "cpu" or self.backend not in ("auto", "cpu"):
             return False
         return bool(
             (self.paired and self.n * self.d >= 48) or self.graphs * self.batch * self.n * self.hidden <= 1 << 14
@@ -93,7 +94,7 @@ class Problem(NamedTuple):
         return self.graphs, (self.solve + self.acyclicity) * self.n * self.n + hidden
 
 
-def describe(operator: Operator, arguments: Sequence[Layout | Tensor], scale: float | None) -> Problem:
+def describe(operator: Operator, arguments: Sequence[Layout | Tensor], scale: float | None, backend: str) -> Problem:
     """Checks the arguments' shapes, dtypes and devices, and names the first that is wrong."""
     A = arguments[0]
     if A.dtype not in DTYPES:
@@ -126,4 +127,4 @@ def describe(operator: Operator, arguments: Sequence[Layout | Tensor], scale: fl
     batch, d, hidden, d_out = (sizes.get(axis, 0) for axis in ("B", "d", "H", "d_out"))
     stages = operator.solve, operator.mix, operator.acyclicity
     c = 1 / n if scale is None else scale
-    return Problem(*stages, leading, batch, n, d, hidden, d_out, paired, A.dtype, A.device, c)
+    return Problem(*stages, leading, batch, n, d, hidden, d_out, paired, A.dtype, A.device, c, backend)

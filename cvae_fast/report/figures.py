@@ -61,7 +61,7 @@ def history_figure(graph: Graph) -> Figure:
     figure, panels = _panels([f"{moment / (len(history) - 1):.0%} of the steps" for moment in moments], 5, 2.6)
     names = [short(name) for name in graph] if len(graph) <= MOST_CONCEPTS else []
     for axes, moment in zip(panels, moments, strict=True):
-        axes.imshow(history[moment], cmap="Blues", vmin=0, vmax=max(history.max(), 1e-6))
+        axes.imshow(history[moment], cmap="Blues", aspect="auto", vmin=0, vmax=max(history.max(), 1e-6))
         axes.set_xticks(range(len(names)), names, rotation=90, parse_math=False)
         axes.set_yticks(range(len(names)), names if moment == 0 else [""] * len(names), parse_math=False)
     return figure

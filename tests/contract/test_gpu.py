@@ -90,7 +90,7 @@ def test_a_failed_launch_is_an_exception(shim):
 )
 def test_auto_chooses_by_shape(cuda_target, shape, expected):
     inputs = cases.arguments("causal_block", shape, device=cuda_target.device)
-    assert backends.choose(describe(OPERATORS["causal_block"], inputs, None)) == expected
+    assert backends.choose(describe(OPERATORS["causal_block"], inputs, None, "auto")) == expected
     if shape.B < 100:
         cuda_target.check("causal_block", inputs, ops.causal_block)
 
