@@ -1,6 +1,7 @@
 """`python -m bench.inference RUN`: a Pendulum run's methods, on one image and on 10,000."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from bench.timing import in_turn
 def main(run: Path) -> None:
     model, images = cf.load(run), cf.load_data("pendulum").train.images
     many = images[torch.arange(10_000) % len(images)]
-    methods = {
+    methods: dict[str, Callable[[torch.Tensor], object]] = {
         "encode": model.encode,
         "reconstruct": model.reconstruct,
         "counterfactual": partial(model.counterfactual, do={"angle": 20}),

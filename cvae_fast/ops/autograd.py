@@ -25,7 +25,7 @@ def _differentiable_gradients(
 
 class CausalKernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> Any:
         results = plan.forward(inputs)
         ctx.plan = plan
         ctx.save_for_backward(results[0], results[3], *inputs)

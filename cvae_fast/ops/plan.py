@@ -22,7 +22,7 @@ class Allocator:
 
     def __init__(self, problem: Problem) -> None:
         self._solve, self._mix, self._acyclicity = problem.solve, problem.mix, problem.acyclicity
-        self.outputs: slice[int, int, None] = slice(
+        self.outputs = slice(
             0 if problem.solve else 1 if problem.mix else 2, 3 if problem.acyclicity else 1 + problem.mix
         )
         self._y, self._h = self._maker(problem, problem.y_shape), self._maker(problem, problem.leading)
