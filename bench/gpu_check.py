@@ -78,9 +78,7 @@ def stages(device: str, scratch: Path, build: bool) -> list[tuple[float, list[St
         return [sys.executable, "-m", name, *map(str, arguments)]
 
     def contract(target: str, *selection: str, under: tuple[str, ...] = ()) -> Step:
-        command = [*under, *_PYTEST, "tests/contract", *selection] + (
-            [] if real else ["-k", "small_shapes and 0,3,2,5"]
-        )
+        command = [*under, *_PYTEST, "tests/contract", *selection] + ([] if real else ["-k", "formula"])
         environment = {"CVAE_FAST_TARGETS": target if real else "cpu-baseline", "OMP_NUM_THREADS": "2"}
         if under:  # so that each tensor is an allocation of its own, whose bounds the tool knows
             environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -108,7 +106,10 @@ def stages(device: str, scratch: Path, build: bool) -> list[tuple[float, list[St
     bench += [] if real else ["--shape", "8,3,2,4", "--no-compile"]
     step_bench = module("bench.training_step", "--device", device, "--out", step_times, "--rounds", 9 if real else 2)
     return [
-        (70, [Step("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"])] if build else []),
+        (
+            70,
+            [Step("build", [sys.executable, "setup.py", "-q", "egg_info", "build_ext", "--inplace"])] if build else [],
+        ),
         (15, [Step("machine", [sys.executable, "-c", _DESCRIBE, device]), Step("info", module("cvae_fast", "info"))]),
         (180, checks),
         (35, [Step("training step", step_bench, results=step_times)]),

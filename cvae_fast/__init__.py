@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cvae_fast import graph, layers, metrics, ops
+    from cvae_fast import graph, layers, metrics, ops, original
     from cvae_fast.checkpoint import load
     from cvae_fast.data.loading import load_data
     from cvae_fast.discovery import discover
@@ -25,6 +25,7 @@ __all__ = [
     "load_data",
     "metrics",
     "ops",
+    "original",
 ]
 
 _HOMES = {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn.functional import max_pool2d
+from torch.nn.functional import pad
 
 from cvae_fast.errors import InputError, position_of
 
@@ -44,6 +44,11 @@ def with_own_detail(images: Tensor, before: Tensor, after: Tensor) -> Tensor:
     That residue is the picture's own noise, which a counterfactual keeps. Beside a change it is dropped,
     since it would be the ghost of an edge that has moved.
     """
-    change = max_pool2d((after - before).abs_().amax(1, keepdim=True), 3, stride=1, padding=1)
+    change = pad((after - before).abs_().amax(1, keepdim=True), (1, 1, 1, 1))
+    for axis in (2, 3):  # the largest among each pixel's neighbours; max_pool2d is many times slower
+        size = change.shape[axis] - 2
+        change = (
+            change.narrow(axis, 0, size).maximum(change.narrow(axis, 1, size)).maximum(change.narrow(axis, 2, size))
+        )
     kept = change.div_(_REDRAWN).square_().clamp_(max=30).neg_().exp_()
     return after.addcmul_(images - before, kept).clamp_(0, 1)

@@ -19,7 +19,7 @@ def bar_values(count=600, seed=0):
 
 def draw_bars(values):
     """Grey 24 × 16 pictures with a bar as long as each value."""
-    lengths = torch.as_tensor(np.array(values), dtype=torch.float32)
+    lengths = torch.tensor(np.asarray(values), dtype=torch.float32)
     images = torch.zeros(len(lengths), 1, 3, 8, 16)
     images[:, 0, :, 2:6] = (lengths[..., None, None] - torch.arange(16)).clamp(0, 1)
     return (images.view(-1, 1, 24, 16) * 255).round().byte()

@@ -123,14 +123,17 @@ def test_two_processes_match_one_with_the_doubled_batch(bars_folder, tmp_path):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
+    # The same thread count on both sides: the label stages' many steps would magnify a difference in rounding.
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     printed = subprocess.check_output(
         [*torchrun, "-m", "cvae_fast", *arguments, "--batch-size", "32", "--out", tmp_path / "two"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=environment,
         text=True,
         timeout=200,
     )
     assert printed.count("wrote") == 1
-    assert command(*arguments, "--batch-size", 64, "--out", tmp_path / "one") is None
+    alone = [sys.executable, "-m", "cvae_fast", *arguments, "--batch-size", "64", "--out", tmp_path / "one"]
+    subprocess.run(alone, env=environment, check=True)
     one, two = (pd.read_csv(tmp_path / name / "losses.csv") for name in ("one", "two"))
     pd.testing.assert_frame_equal(one, two, rtol=5e-3, atol=5e-3)
 

@@ -63,6 +63,8 @@ def fit(
     ):
         if value is not None and value < least:
             raise InputError(f"{name} must be at least {least}, got {value}")
+    if method != methods.DEFAULT and (require or forbid or tiers or graph is not None):
+        raise InputError(f"the method {method} takes no prior knowledge of the graph")
     if resume and out is None:
         raise InputError("to resume, name the run folder with out=")
     started, target = time.monotonic(), choose_device(device)

@@ -31,7 +31,7 @@ class Step:
             if recipe.local_optimiser and not (on_gpu or distributed)
             else torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True, capturable=on_gpu)
         )
-        self._model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if distributed else model
+        self._model = nn.parallel.DistributedDataParallel(model) if distributed else model
         self._autocast = partial(torch.autocast, device.type, torch.bfloat16, mixed_precision, cache_enabled=False)
 
     def __call__(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> Tensor:
