@@ -49,7 +49,7 @@ def test_the_run_folder(unbroken):
     assert {"reconstruction", "kl_eps", "kl_z", "acyclicity", "label", "mask"} <= set(losses)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
 def test_resuming_after_a_signal_gives_the_same_bits(bars_folder, unbroken, tmp_path, stop):
     arguments = ["train", bars_folder, *QUICK, "--out", tmp_path / "run"]
     command_line = [
