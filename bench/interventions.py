@@ -56,14 +56,11 @@ def main(
         run = runs / (f"{name}-{each}" if labelled == 1 else f"{name}-{labelled:g}-{each}")
         model = cf.load(run) if run.exists() else cf.fit(data, each, run)
         scores, rng = cf.evaluate(model, data), np.random.default_rng(0)
-        ratios = {
-            concept: against_simulator(
-                model, scene, as_floats(images), values, {concept: rng.uniform(low, high, len(images))}
-            )
-            for concept, low, high in zip(
-                model.concepts, model.units.low.tolist(), model.units.high.tolist(), strict=True
-            )
-        }
+        ratios = {}
+        for concept, low, high in zip(model.concepts, model.units.low.tolist(), model.units.high.tolist(), strict=True):
+            do = {concept: rng.uniform(low, high, len(images))}
+            result = model.counterfactual(images, do).images
+            ratios[concept] = against_simulator(result, scene, as_floats(images), values, do)
         print(
             f"seed {each}: MIC {scores['mic']:.1f}, TIC {scores['tic']:.1f}, PSNR {scores['psnr']:.1f}, "
             f"SHD {structural_hamming_distance(model.graph.edges, scene.edges)}, error ratios",

@@ -76,14 +76,14 @@ def _intervention_scores(
         "composition": (unchanged - images).abs().mean().item(),
     }
     if data.scene:
-        scores["error_ratio"] = against_simulator(model, data.scene, images, labels, {name: targets})
+        scores["error_ratio"] = against_simulator(result.images, data.scene, images, labels, {name: targets})
     return scores
 
 
-def against_simulator(model: ConceptModel, scene: Scene, images: Tensor, values: Tensor, do: dict[str, Any]) -> float:
-    """The error ratio for pictures in 0..1 that `scene` drew from `values`."""
+def against_simulator(result: Tensor, scene: Scene, images: Tensor, values: Tensor, do: dict[str, Any]) -> float:
+    """The error ratio of `result`, the counterfactual under `do` of `images`, which `scene` drew from `values`."""
     truth = as_floats(scene.render(scene.counterfactual(values, do)))
-    return error_ratio(model.counterfactual(images, do).images, truth, images)
+    return error_ratio(result, truth, images)
 
 
 def table_of(scores: dict[str, Any]) -> pd.DataFrame:

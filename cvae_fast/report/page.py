@@ -104,7 +104,8 @@ def _data_uri(image: Image.Image) -> str:
 def _slider(model: ConceptModel, image: Tensor, concept: int) -> dict[str, Any]:
     name, values = model.concepts[concept], sweep_of(model, concept, _FRAMES)
     result = model.counterfactual(image.expand(len(values), *image.shape), {name: values})
-    shown = [concept, *(i for i, other in enumerate(model.concepts) if other in nx.descendants(model.graph, name))]
+    descendants = nx.descendants(model.graph, name)
+    shown = [concept, *(i for i, other in enumerate(model.concepts) if other in descendants)]
     return {
         "names": [model.concepts[i] for i in shown],
         "frames": [_data_uri(to_pil(frame)) for frame in result.images],
