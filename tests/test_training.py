@@ -113,27 +113,35 @@ def test_overwriting_when_asked_and_the_callback(bars_folder, unbroken, tmp_path
     assert torch.equal(torch.get_rng_state(), state)
 
 
+# The same thread count on both sides: the label stages' many steps would magnify a difference in rounding.
+ONE_THREAD = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def in_two_processes(*arguments):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    return subprocess.check_output([sys.executable, *torchrun, *arguments], env=ONE_THREAD, text=True, timeout=200)
+
+
+def test_no_communication_thread_outlives_training(bars_folder, tmp_path):
+    """One that did would now and then abort its process at exit, and torchrun would then kill the others."""
+    (tmp_path / "script.py").write_text(
+        "import pathlib, sys, cvae_fast as cf\n"
+        "def threads(): return sum('gloo' in x.read_text() for x in pathlib.Path('/proc/self/task').glob('*/comm'))\n"
+        "during = []\n"
+        "data = cf.load_data(sys.argv[1])\n"
+        "cf.fit(data, graph=[], steps=2, device='cpu', callback=lambda _: during.append(threads()))\n"
+        "assert all(during) and threads() == 0\n"
+        "print('checked', len(during))\n"
+    )
+    assert "checked 1" in in_two_processes(tmp_path / "script.py", bars_folder)
+
+
 def test_two_processes_match_one_with_the_doubled_batch(bars_folder, tmp_path):
     arguments = [*map(str, ("train", bars_folder, "--graph", "cause:effect", "--steps", 12, "--device", "cpu"))]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    # The same thread count on both sides: the label stages' many steps would magnify a difference in rounding.
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    printed = subprocess.check_output(
-        [*torchrun, "-m", "cvae_fast", *arguments, "--batch-size", "32", "--out", tmp_path / "two"],
-        env=environment,
-        text=True,
-        timeout=200,
-    )
+    printed = in_two_processes("-m", "cvae_fast", *arguments, "--batch-size", "32", "--out", tmp_path / "two")
     assert printed.count("wrote") == 1
     alone = [sys.executable, "-m", "cvae_fast", *arguments, "--batch-size", "64", "--out", tmp_path / "one"]
-    subprocess.run(alone, env=environment, check=True)
+    subprocess.run(alone, env=ONE_THREAD, check=True)
     one, two = (pd.read_csv(tmp_path / name / "losses.csv") for name in ("one", "two"))
     pd.testing.assert_frame_equal(one, two, rtol=5e-3, atol=5e-3)
 

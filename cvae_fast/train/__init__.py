@@ -20,7 +20,7 @@ from cvae_fast.errors import InputError
 from cvae_fast.evaluation import evaluate
 from cvae_fast.graph import Edges, Graph
 from cvae_fast.report.page import write_report
-from cvae_fast.train.devices import choose_device, process_group
+from cvae_fast.train.devices import choose_device, from_first_process, process_group
 from cvae_fast.train.loop import Callback, Progress, Schedule, train
 
 __all__ = ["Progress", "fit"]
@@ -72,7 +72,8 @@ def fit(
     table = pd.DataFrame(data.train.labels.double().numpy(), columns=data.concepts)
 
     def learn_graph() -> Graph:
-        return discover(table, seed, require=require, forbid=forbid, tiers=tiers, graph=graph, mechanism=mechanism)
+        found = discover(table, seed, require=require, forbid=forbid, tiers=tiers, graph=graph, mechanism=mechanism)
+        return from_first_process(found)  # unlike machines round differently, and might disagree on an edge
 
     with (
         process_group(target) as is_first,

@@ -1,13 +1,17 @@
 """Where training runs: the device, and the other processes that torchrun has started."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from cvae_fast.errors import InputError
+
+T = TypeVar("T")
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -30,12 +34,22 @@ def is_first_process() -> bool:
     return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
 
 
+def from_first_process(value: T) -> T:
+    values = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(values)
+    return values[0]
+
+
 @contextmanager
 def process_group(device: torch.device) -> Iterator[bool]:
     """Joins the other processes, unless the caller has, and says whether this is the one that writes."""
     joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         if joins:
+            # DDP imports this module, whose default arguments would then keep the group and its threads alive.
+            # A thread that is still freeing tensors when Python exits aborts the process.
+            importlib.import_module("torch.distributed.nn.functional")
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         try:
             yield not dist.is_initialized() or is_first_process()

@@ -17,6 +17,7 @@ from cvae_fast.data.dataset import Split
 from cvae_fast.errors import InputError, TrainingError
 from cvae_fast.profiling import span
 from cvae_fast.train.batches import Batches
+from cvae_fast.train.devices import from_first_process
 from cvae_fast.train.step import Step, keep_freed_memory, prepare_step
 
 LOG_STEPS = 50
@@ -83,10 +84,7 @@ class _Journal:
 
     def restore(self) -> int:
         """The number of steps already done."""
-        found = [self._read_checkpoint()]
-        if dist.is_initialized():
-            dist.broadcast_object_list(found)
-        self._done, tensors = found[0]
+        self._done, tensors = from_first_process(self._read_checkpoint())
         if self._done:
             self._model.load_state_dict(_under("model.", tensors))
             optimiser = self._step.optimiser
