@@ -28,7 +28,7 @@ def workload(device: torch.device) -> tuple[CausalVAE, Batches]:
     graph.add_nodes_from(scene.concepts)
     graph.add_edges_from(scene.edges)
     split = Split(scene.render(values), torch.from_numpy(values).float())
-    model = CausalVAE.for_data(Data(list(scene.concepts), split, split), lambda: graph, Options()).to(device)
+    model = CausalVAE.for_data(Data(list(scene.concepts), split, split), lambda _: graph, Options()).to(device)
     return model, Batches(split, 64, model.noise_size, 0, device)
 
 

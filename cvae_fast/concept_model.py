@@ -4,19 +4,26 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cvae_fast.data.dataset import Data
+from cvae_fast.data.dataset import Data, Split
 from cvae_fast.data.images import Images, ImageShape, as_batch, as_floats
+from cvae_fast.discovery.regression import Mechanism
 from cvae_fast.errors import InputError
 from cvae_fast.graph import Graph
 from cvae_fast.interventions import Pictures, Settings, settings_table, with_own_detail
+from cvae_fast.nets.choice import Networks
 from cvae_fast.units import Units
 
 _PIXELS_PER_CHUNK = 1 << 21  # inference goes through this many at a time, which stay in cache
+
+GraphLearner = Callable[[Mechanism], Graph]
+RowChooser = Callable[[NDArray[np.int64], NDArray[np.float32], np.random.Generator], NDArray[np.int64]]
 
 
 class Latents(NamedTuple):
@@ -34,21 +41,25 @@ class Recipe:
     constant_rate: bool = False  # otherwise the rates warm up, and later fall to zero
     # A faster equivalent for one process on the CPU, where gradients need not be shared or captured.
     local_optimiser: Callable[[], torch.optim.Optimizer] | None = None
+    choose_rows: RowChooser | None = None  # a batch's rows, given random ones and the batch's noise
 
 
 class Options(NamedTuple):
     """What the user may choose of a model. None leaves it to the method."""
 
     d: int | None = None
-    extra: int = 16
+    extra: int | None = None
     encoder: nn.Module | None = None
     decoder: nn.Module | None = None
+    networks: Networks = "auto"
+    mechanism: Mechanism = "nonlinear"
 
 
 class ConceptModel(nn.Module, ABC):
     """Results come back on the CPU, wherever the model is."""
 
     architecture: Any  # a dataclass, which is saved with the weights
+    takes_prior_knowledge: ClassVar[bool] = False
 
     def __init__(self, graph: Graph, image_shape: ImageShape) -> None:
         super().__init__()
@@ -77,7 +88,7 @@ class ConceptModel(nn.Module, ABC):
         for pictures, table, x in zip(*(x.split(self._chunk_size) for x in result), self._chunks(batch), strict=True):
             latents = self.infer(x)
             changed = self.intervene(latents, *self._targets(table))
-            pictures.copy_(with_own_detail(x, self.draw(latents), self.draw(changed)))
+            pictures.copy_(self.keep_detail(x, self.draw(latents), self.draw(changed)))
             self._complete(table, changed)
         return result
 
@@ -96,7 +107,7 @@ class ConceptModel(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def for_data(cls, data: Data, learn_graph: Callable[[], Graph], options: Options) -> Self:
+    def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
         """A model that is ready to train, drawn from torch's global generator."""
 
     @classmethod
@@ -106,8 +117,11 @@ class ConceptModel(nn.Module, ABC):
     ) -> Self:
         """A model that is ready for its saved weights."""
 
-    def finish(self) -> None:
+    def finish(self, split: Split) -> None:
         """Whatever is left to do after the last training step."""
+
+    def keep_detail(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        return with_own_detail(images, before, after)
 
     @property
     @abstractmethod

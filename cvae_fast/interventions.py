@@ -14,6 +14,7 @@ Settings = Mapping[str, ArrayLike | Tensor]
 
 # A pixel whose drawing moves by this much, of 0..1, shows something else now.
 _REDRAWN = 0.1
+_FLAT = 0.02  # a picture with less contrast says nothing of a gain
 
 
 class Pictures(NamedTuple):
@@ -36,6 +37,19 @@ def settings_table(do: Settings, concepts: Sequence[str], count: int) -> Tensor:
             raise InputError(f"the value for {name!r} is not a finite number")
         table[:, column] = values
     return table
+
+
+def retoned(images: Tensor, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """`images` and their drawing `before`, with the gain and offset in each channel that bring it nearest to `after`.
+
+    A photograph that is only dimmed or tinted then keeps its texture.
+    """
+    centres = [x.mean((2, 3), keepdim=True) for x in (before, after)]
+    centred = before - centres[0]
+    change = (centred * (after - before)).mean((2, 3), keepdim=True)
+    gain = 1 + change / (centred.square().mean((2, 3), keepdim=True) + _FLAT**2)
+    offset = centres[1] - gain * centres[0]
+    return torch.addcmul(offset, gain, images), torch.addcmul(offset, gain, before)
 
 
 def with_own_detail(images: Tensor, before: Tensor, after: Tensor) -> Tensor:

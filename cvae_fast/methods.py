@@ -1,8 +1,27 @@
 """The models that `fit` can train and `load` can open, by name."""
 
+from cvae_fast import baselines
 from cvae_fast.concept_model import ConceptModel
-from cvae_fast.model import CausalVAE
+from cvae_fast.errors import InputError
+from cvae_fast.model import CausalVAE, PaperCausalVAE, PlainCausalVAE
 from cvae_fast.original.method import AuthorsMethod
 
 DEFAULT = "causalvae"
-METHODS: dict[str, type[ConceptModel]] = {DEFAULT: CausalVAE, "original": AuthorsMethod}
+# These share one backbone and one budget.
+COMPARED: dict[str, type[ConceptModel]] = {
+    DEFAULT: CausalVAE,
+    "causalvae-plain": PlainCausalVAE,
+    "causalvae-paper": PaperCausalVAE,
+    "conditional-vae": baselines.ConditionalVAE,
+    "dc-ign": baselines.InverseGraphicsNetwork,
+    "causalvae-unsup": baselines.UnsupervisedCausalVAE,
+    "beta-vae": baselines.BetaVAE,
+    "ladder-vae": baselines.LadderVAE,
+}
+METHODS = COMPARED | {"original": AuthorsMethod}
+
+
+def named(method: str) -> type[ConceptModel]:
+    if method not in METHODS:
+        raise InputError(f"unknown method {method!r}; the methods are {', '.join(METHODS)}")
+    return METHODS[method]

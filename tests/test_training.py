@@ -154,7 +154,9 @@ def test_a_mixed_precision_step_never_reads_a_value_on_the_host(bars_folder):
             return func(*args, **(kwargs or {}))
 
     data = cf.load_data(bars_folder)
-    model = cf.CausalVAE.for_data(data, lambda: nx.DiGraph({"cause": ["effect"], "effect": [], "other": []}), Options())
+    model = cf.CausalVAE.for_data(
+        data, lambda _: nx.DiGraph({"cause": ["effect"], "effect": [], "other": []}), Options()
+    )
     step = Step(model, model.recipe(1), mixed_precision=True)
     inputs = Batches(data.train, 64, model.noise_size, 0, model.device)(0, 0.7)
     first = step(*inputs)

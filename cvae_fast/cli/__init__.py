@@ -29,12 +29,18 @@ Forbid = Annotated[list[str] | None, Option(metavar="CAUSE:EFFECT", help="An edg
 Tier = Annotated[list[str] | None, Option(metavar="A,B", help="Concepts that no later tier causes. Repeatable.")]
 WholeGraph = Annotated[str | None, Option(metavar="A:B,B:C", help="Every edge, so that none is learned.")]
 PriorFile = Annotated[Path | None, Option(help="A TOML file with any of require, forbid, tiers and graph.")]
-Mechanism = Annotated[str, Option(help="How the graph search fits effects: nonlinear or linear.")]
+Mechanism = Annotated[str, Option(help="How effects follow from their causes: nonlinear or linear.")]
+Source = Annotated[str, Argument(help="pendulum, flow, a folder, a zip or an IDX file.")]
+Size = Annotated[int | None, Option(help="The pictures' longer side; by default theirs, up to 128.")]
+Steps = Annotated[int | None, Option(min=1, help="Training steps; by default the method's own.")]
+_COMPARED = (
+    "causalvae, causalvae-plain, causalvae-paper, conditional-vae, dc-ign, causalvae-unsup, beta-vae, ladder-vae"
+)
 
 
 @app.command()
 def train(
-    data: Annotated[str, Argument(help="pendulum, flow, a folder, a zip or an IDX file.")],
+    data: Source,
     labels: Labels = None,
     concepts: Concepts = None,
     out: Annotated[Path | None, Option(help="The run folder; by default a new one under runs/.")] = None,
@@ -48,9 +54,10 @@ def train(
     graph: WholeGraph = None,
     prior: PriorFile = None,
     mechanism: Mechanism = "nonlinear",
-    method: Annotated[str, Option(help="causalvae, or original for the authors' network and recipe.")] = "causalvae",
-    size: Annotated[int | None, Option(help="The pictures' longer side; by default theirs, up to 128.")] = None,
-    steps: Annotated[int | None, Option(min=1, help="Training steps; by default the method's own.")] = None,
+    method: Annotated[str, Option(help=f"{_COMPARED}, or original for the authors' network.")] = "causalvae",
+    networks: Annotated[str, Option(help="scene, natural (handwriting, photographs), or auto.")] = "auto",
+    size: Size = None,
+    steps: Steps = None,
     batch_size: Annotated[int, Option(min=1, help="Pictures in a step, for each process.")] = 64,
 ) -> None:
     """Learn the graph and the model, score them, and write a run folder."""
@@ -70,6 +77,7 @@ def train(
             **knowledge,
             mechanism=mechanism,  # type: ignore[arg-type]
             method=method,
+            networks=networks,  # type: ignore[arg-type]
             steps=steps,
             batch_size=batch_size,
             device=device,
@@ -162,6 +170,31 @@ def report(
     model = checkpoint.load(run)
     loaded = runs.data_for(model, run, data, labels)
     print(f"wrote {write_report(model, loaded, evaluation.evaluate(model, loaded), run, run.resolve().name)}")
+
+
+@app.command()
+def compare(
+    data: Source,
+    labels: Labels = None,
+    concepts: Concepts = None,
+    seeds: Annotated[int, Option(min=1, help="Runs of each method.")] = 3,
+    method: Annotated[list[str] | None, Option(help=f"Repeatable; by default {_COMPARED}.")] = None,
+    out: Annotated[Path | None, Option(help="Holds the runs and the tables; by default runs/NAME-comparison.")] = None,
+    size: Size = None,
+    steps: Steps = None,
+    device: Device = "auto",
+) -> None:
+    """Train several methods on the same data and tabulate their scores. Repeat the command to go on after a stop."""
+    import cvae_fast as cf
+    from cvae_fast import comparison, methods
+    from cvae_fast.cli import parsing, training
+
+    chosen = list(dict.fromkeys(method or methods.COMPARED))
+    folder = out or Path("runs", f"{training.name_of(data)}-comparison")
+    loaded = cf.load_data(data, labels, parsing.names(concepts), size)
+    scores = comparison.compare(loaded, folder, chosen, seeds, steps, device, training.watching)
+    print(comparison.write_tables(scores, folder))
+    print(f"wrote {folder}", file=sys.stderr)
 
 
 @app.command()

@@ -17,9 +17,13 @@ from cvae_fast.train import Progress
 from cvae_fast.train.devices import is_first_process
 
 
+def name_of(data: str) -> str:
+    return Path(data).resolve().name.split(".")[0] or "run"
+
+
 def destination(data: str, out: Path | None, overwrite: bool) -> Path:
     if out is None:
-        name = Path(data).resolve().name.split(".")[0] or "run"
+        name = name_of(data)
         candidates = (Path("runs", f"{name}-{i}" if i > 1 else name) for i in itertools.count(1))
         out = next(path for path in candidates if not path.exists())
     if is_first_process():  # before the data is read, which may take a while
@@ -54,6 +58,14 @@ def progress_bar() -> Iterator[tuple[Callable[[str], None], Callable[[Progress],
                 print(line + (f"  {left:.0f} s left" if left else ""), file=sys.stderr)
 
         yield lambda phase: bar.update(task, description=phase), advance
+
+
+@contextmanager
+def watching(run: Path) -> Iterator[Callable[[Progress], None]]:
+    """Names one of several runs, and gives it a progress bar."""
+    print(f"training {run}", file=sys.stderr)
+    with progress_bar() as (_, advance):
+        yield advance
 
 
 def print_summary(model: ConceptModel, run: Path) -> None:

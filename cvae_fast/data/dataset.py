@@ -1,5 +1,6 @@
 """Labelled pictures, split for training and testing."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,12 +32,20 @@ class Split:
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """At most `count` rows, always the same ones, spread at random."""
-        return self.take(torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:count].sort().values)
+        return self.take(self._shuffled()[:count].sort().values)
+
+    def best_labelled(self, count: int) -> tuple[Tensor, Tensor]:
+        """The same, taking rows with more labels first."""
+        rows = self._shuffled()
+        return self.take(rows[self.labels[rows].isnan().sum(1).argsort(stable=True)][:count].sort().values)
 
     def chunks(self) -> Iterator[Tensor]:
         for chunk in self.images.split(max(1, _BYTES_PER_CHUNK // self.images[0].numel())):
             yield chunk
             self.release()
+
+    def _shuffled(self) -> Tensor:
+        return torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,14 @@ class Data:
     def image_shape(self) -> tuple[int, int, int]:
         channels, height, width = self.train.images.shape[1:]
         return channels, height, width
+
+    @property
+    def digest(self) -> str:
+        """Tells data sets apart, by their concepts, their training labels and a sample of those pictures."""
+        digest = hashlib.sha256(repr(self.concepts).encode())
+        for tensor in (self.train.labels, self.train.sample(256)[0]):
+            digest.update(tensor.contiguous().numpy().data)
+        return digest.hexdigest()
 
 
 def held_out_fifth(labels: NDArray[np.float64]) -> NDArray[np.bool_]:

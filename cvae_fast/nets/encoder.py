@@ -1,18 +1,91 @@
-"""Pictures to features."""
+"""Pictures to the statistics of their latents."""
 
 import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from cvae_fast.data.images import ImageShape
 
-class ConvEncoder(nn.Module):
+
+class Features(NamedTuple):
+    summary: Tensor  # [B,width]
+    maps: Tensor | None = None  # [B,channels,rows,columns], where an encoder keeps them
+
+
+class Encoder(nn.Module, ABC):
+    """Calling it turns images `[B,C,H,W]` in 0..1 into `Features`, from which the latents' statistics follow."""
+
+    def __init__(self, width: int, concept_latents: int) -> None:
+        super().__init__()
+        self.width, self.concept_head = width, Head(width, concept_latents)
+
+    def concepts(self, features: Features) -> tuple[Tensor, Tensor]:
+        """The concepts' latents `[B,n·d]`, and a second number for each, from which to make its deviation."""
+        return self.concept_head(features.summary)
+
+    def extras(self, features: Features, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The extra latents' mean and log deviation, given the concepts' latents `[B,n·d]`."""
+        mean, spread = self._extras(features, z)
+        return mean, log_deviation_of(spread)
+
+    def calibrate(self, images: Tensor) -> None:
+        """Adapts the first weights to a sample of the pictures."""
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": [*self.parameters()], "lr": 1.5e-3}]
+
+    @abstractmethod
+    def _extras(self, features: Features, z: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+class Head(nn.Module):
+    """Two numbers for each latent, near zero at first, and in float32 even under autocast."""
+
+    def __init__(self, width: int, latents: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(2 * latents, width).uniform_(-0.1, 0.1) / width**0.5)
+        self.bias = nn.Parameter(torch.zeros(2 * latents))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(x.device.type, enabled=False):
+            first, second = nn.functional.linear(x.float(), self.weight, self.bias).tensor_split(2, dim=1)
+        return first, second
+
+
+def log_deviation_of(spread: Tensor) -> Tensor:
+    """A posterior starts narrow, or the decoder would first learn to ignore its latents."""
+    return (spread - 2).clamp(-8, 2)
+
+
+class ModuleEncoder(Encoder):
+    """Any module from images to features `[B,...]`, under linear heads."""
+
+    def __init__(self, module: nn.Module, image_shape: ImageShape, concept_latents: int, extra: int) -> None:
+        with torch.no_grad():  # also gives lazy modules their sizes
+            super().__init__(module.eval()(torch.zeros(2, *image_shape))[0].numel(), concept_latents)
+        self.module, self.extra_head = module, Head(self.width, extra)
+
+    def forward(self, images: Tensor) -> Features:
+        return Features(self.module(images).flatten(1))
+
+    def calibrate(self, images: Tensor) -> None:
+        if isinstance(self.module, SceneFeatures):
+            self.module.calibrate(images)
+
+    def _extras(self, features: Features, z: Tensor) -> tuple[Tensor, Tensor]:
+        return self.extra_head(features.summary)
+
+
+class SceneFeatures(nn.Module):
     """Images `[B,C,H,W]` in 0..1 to `[B,256]`: a patch embedding, a strided convolution and dense layers."""
 
     average: Tensor
     contrast: Tensor
 
-    def __init__(self, image_shape: tuple[int, int, int], channels: int = 48, features: int = 256) -> None:
+    def __init__(self, image_shape: ImageShape, channels: int = 48, features: int = 256) -> None:
         super().__init__()
         colours, height, width = image_shape
         stride = max(2, math.ceil(max(height, width) / 12))

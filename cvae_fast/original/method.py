@@ -2,7 +2,6 @@
 
 import math
 import pickle
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,8 +10,8 @@ import networkx as nx
 import torch
 from torch import Tensor, nn
 
-from cvae_fast.concept_model import ConceptModel, Latents, Options, Recipe
-from cvae_fast.data.dataset import Data
+from cvae_fast.concept_model import ConceptModel, GraphLearner, Latents, Options, Recipe
+from cvae_fast.data.dataset import Data, Split
 from cvae_fast.data.images import ImageShape
 from cvae_fast.data.scenes import SCENES
 from cvae_fast.discovery.columns import check_columns
@@ -50,9 +49,9 @@ class AuthorsMethod(ConceptModel):
         )
 
     @classmethod
-    def for_data(cls, data: Data, learn_graph: Callable[[], Graph], options: Options) -> Self:
+    def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
         labels = data.train.labels
-        if options.encoder is not None or options.decoder is not None:
+        if options.encoder is not None or options.decoder is not None or options.networks != "auto":
             raise InputError("the method original has its own encoder and decoder")
         if labels.isnan().any():
             raise InputError("the method original needs every label of every image")
@@ -89,10 +88,13 @@ class AuthorsMethod(ConceptModel):
                 f"{path} is not one of the authors' checkpoints: {' '.join(str(error).split())[:200]}"
             ) from None
         model.units.calibrate(torch.from_numpy(SCENES[scene].values()))
-        model.finish()
+        model._read_graph()
         return model.eval()
 
-    def finish(self) -> None:
+    def finish(self, split: Split) -> None:
+        self._read_graph()
+
+    def _read_graph(self) -> None:
         """The graph is A's strong entries, strongest first, leaving out any that would close a cycle."""
         weights, graph = self.network.dag.A.detach().cpu(), from_records(self.concepts, [])
         for place in weights.abs().flatten().argsort(descending=True).tolist():

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
+from typing import get_args
 
 import pandas as pd
 import torch
@@ -19,6 +20,7 @@ from cvae_fast.discovery.regression import Mechanism
 from cvae_fast.errors import InputError
 from cvae_fast.evaluation import evaluate
 from cvae_fast.graph import Edges, Graph
+from cvae_fast.nets.choice import Networks
 from cvae_fast.report.page import write_report
 from cvae_fast.train.devices import choose_device, from_first_process, process_group
 from cvae_fast.train.loop import Callback, Progress, Schedule, train
@@ -39,8 +41,9 @@ def fit(
     encoder: nn.Module | None = None,
     decoder: nn.Module | None = None,
     method: str = methods.DEFAULT,
+    networks: Networks = "auto",
     d: int | None = None,
-    extra: int = 16,
+    extra: int | None = None,
     steps: int | None = None,
     batch_size: int = 64,
     device: str | torch.device = "auto",
@@ -52,8 +55,10 @@ def fit(
     it and writes a run folder. docs/training.md describes each option."""
     if not isinstance(data, Data):
         raise TypeError(f"data must come from load_data, got {type(data).__name__}")
-    if method not in methods.METHODS:
-        raise InputError(f"unknown method {method!r}; the methods are {', '.join(methods.METHODS)}")
+    kind = methods.named(method)
+    for name, choice, choices in (("networks", networks, Networks), ("mechanism", mechanism, Mechanism)):
+        if choice not in get_args(choices):
+            raise InputError(f"{name} must be one of {', '.join(get_args(choices))}, got {choice!r}")
     for name, value, least in (
         ("steps", steps, 1),
         ("batch_size", batch_size, 1),
@@ -63,7 +68,7 @@ def fit(
     ):
         if value is not None and value < least:
             raise InputError(f"{name} must be at least {least}, got {value}")
-    if method != methods.DEFAULT and (require or forbid or tiers or graph is not None):
+    if not kind.takes_prior_knowledge and (require or forbid or tiers or graph is not None):
         raise InputError(f"the method {method} takes no prior knowledge of the graph")
     if resume and out is None:
         raise InputError("to resume, name the run folder with out=")
@@ -71,7 +76,7 @@ def fit(
     schedule = Schedule(seed, steps, batch_size)
     table = pd.DataFrame(data.train.labels.double().numpy(), columns=data.concepts)
 
-    def learn_graph() -> Graph:
+    def learn_graph(mechanism: Mechanism) -> Graph:
         found = discover(table, seed, require=require, forbid=forbid, tiers=tiers, graph=graph, mechanism=mechanism)
         return from_first_process(found)  # unlike machines round differently, and might disagree on an edge
 
@@ -84,25 +89,16 @@ def fit(
         torch.enable_grad(),
     ):
         torch.default_generator.manual_seed(seed)
-        model = methods.METHODS[method].for_data(data, learn_graph, Options(d, extra, encoder, decoder))
-        fingerprint = (
-            _fingerprint(data, method, schedule, sorted(model.graph.edges), model.architecture) if workspace else ""
-        )
-        train(model.to(target), data.train, schedule, workspace, fingerprint, callback if is_first else None)
-        model.finish()
+        model = kind.for_data(data, learn_graph, Options(d, extra, encoder, decoder, networks, mechanism))
+        settings = data.digest, method, schedule, sorted(model.graph.edges), model.architecture
+        fingerprint = hashlib.sha256(repr(settings).encode()).hexdigest()
+        started -= train(model.to(target), data.train, schedule, workspace, fingerprint, callback if is_first else None)
+        model.finish(data.train)
         if workspace:
             own = [name for name, module in (("encoder", encoder), ("decoder", decoder)) if module is not None]
-            checkpoint.save(
-                model, workspace, method, {"own_modules": own, "training": asdict(schedule), "data": data.origin}
-            )
+            details = {"own_modules": own, "training": asdict(schedule), "data": data.origin, "digest": data.digest}
+            checkpoint.save(model, workspace, method, details)
             scores = evaluate(model, data) | {"seconds": round(time.monotonic() - started, 1)}
             checkpoint.write_json(scores, workspace / checkpoint.METRICS)
             write_report(model, data, scores, workspace, Path(out or "").resolve().name)
     return model
-
-
-def _fingerprint(data: Data, *settings: object) -> str:
-    digest = hashlib.sha256(repr(settings).encode())
-    for tensor in (data.train.labels, data.train.sample(256)[0]):
-        digest.update(tensor.contiguous().numpy().data)
-    return digest.hexdigest()

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cvae_fast.concept_model import RowChooser
 from cvae_fast.data.dataset import Split
 
 
@@ -11,9 +12,17 @@ class Batches:
     """Process `rank` of `world` gets its own slice of one batch, `world` times as large."""
 
     def __init__(
-        self, split: Split, size: int, noise_size: int, seed: int, device: torch.device, rank: int = 0, world: int = 1
+        self,
+        split: Split,
+        size: int,
+        noise_size: int,
+        seed: int,
+        device: torch.device,
+        rank: int = 0,
+        world: int = 1,
+        choose_rows: RowChooser | None = None,
     ) -> None:
-        self._split, self._seed, self._device = split, seed, device
+        self._split, self._seed, self._device, self._choose_rows = split, seed, device, choose_rows
         self._shape, self._own = (size * world, noise_size), slice(rank * size, (rank + 1) * size)
         self._labelled = np.flatnonzero(~split.labels.isnan().all(1).numpy())
         fits = device.type == "cuda" and split.images.nbytes < torch.cuda.mem_get_info(device)[0] / 2
@@ -26,14 +35,16 @@ class Batches:
         # Where labels are scarce, half of each batch still has them.
         if 2 * len(self._labelled) < len(self._split):
             rows = np.where(rng.random(size) < 0.5, rng.choice(self._labelled, size), rows)
-        own_rows = torch.from_numpy(rows[self._own])
-        noise = torch.from_numpy(rng.standard_normal(self._shape, dtype=np.float32)[self._own])
+        noise = rng.standard_normal(self._shape, dtype=np.float32)
+        if self._choose_rows:
+            rows = self._choose_rows(rows, noise, rng)
+        own_rows, own_noise = (torch.from_numpy(x[self._own]) for x in (rows, noise))
         if self._resident:
             own_rows = self._send(own_rows)
             images, labels = (x[own_rows] for x in self._resident)
         else:
             images, labels = map(self._send, self._split.take(own_rows))
-        return images, labels, self._send(noise), self._send(torch.tensor(progress))
+        return images, labels, self._send(own_noise), self._send(torch.tensor(progress))
 
     def _send(self, x: Tensor) -> Tensor:
         return x.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else x.to(self._device)

@@ -47,8 +47,9 @@ def train(
     workspace: Path | None = None,
     fingerprint: str = "",
     callback: Callback | None = None,
-) -> None:
-    """Trains in place. If `workspace` has a checkpoint, made with the same `fingerprint`, it goes on from there.
+) -> float:
+    """Trains in place. If `workspace` has a checkpoint, made with the same `fingerprint`, it goes on from there,
+    and returns the seconds that training had taken before.
 
     Under torch.distributed every process calls this, and only the first is given a workspace.
     """
@@ -57,7 +58,9 @@ def train(
     recipe = model.recipe(len(split))
     steps = schedule.steps or recipe.steps
     step, run_step = prepare_step(model, recipe, distributed=world > 1)
-    batches = Batches(split, schedule.batch_size, model.noise_size, schedule.seed, model.device, rank, world)
+    batches = Batches(
+        split, schedule.batch_size, model.noise_size, schedule.seed, model.device, rank, world, recipe.choose_rows
+    )
     journal = _Journal(model, step, workspace, fingerprint)
     for first in range(journal.restore(), steps, LOG_STEPS):
         rows = []
@@ -73,6 +76,7 @@ def train(
             callback(Progress(first + len(rows), steps, dict(zip(step.names, losses.mean(0).tolist(), strict=True))))
     model.zero_grad()
     model.eval()
+    return journal.earlier_seconds
 
 
 class _Journal:
@@ -80,11 +84,12 @@ class _Journal:
 
     def __init__(self, model: ConceptModel, step: Step, workspace: Path | None, fingerprint: str) -> None:
         self._model, self._step, self._workspace, self._fingerprint = model, step, workspace, fingerprint
-        self._done, self._due = 0, time.monotonic() + CHECKPOINT_SECONDS
+        self._done, self.earlier_seconds, self._started = 0, 0.0, time.monotonic()
+        self._due = self._started + CHECKPOINT_SECONDS
 
     def restore(self) -> int:
         """The number of steps already done."""
-        self._done, tensors = from_first_process(self._read_checkpoint())
+        self._done, self.earlier_seconds, tensors = from_first_process(self._read_checkpoint())
         if self._done:
             self._model.load_state_dict(_under("model.", tensors))
             optimiser = self._step.optimiser
@@ -122,16 +127,19 @@ class _Journal:
         tensors = {f"model.{name}": x for name, x in self._model.state_dict().items()}
         for i, parameter in enumerate(self._parameters()):
             tensors |= {f"adam.{i}.{name}": x for name, x in self._step.optimiser.state[parameter].items()}
-        checkpoint.save_tensors(tensors, path, {"step": str(self._done), "fingerprint": self._fingerprint})
+        seconds = self.earlier_seconds + time.monotonic() - self._started
+        metadata = {"step": str(self._done), "seconds": str(seconds), "fingerprint": self._fingerprint}
+        checkpoint.save_tensors(tensors, path, metadata)
 
-    def _read_checkpoint(self) -> tuple[int, dict[str, Tensor]]:
+    def _read_checkpoint(self) -> tuple[int, float, dict[str, Tensor]]:
         if not self._workspace or not (path := self._workspace / checkpoint.CHECKPOINT).exists():
-            return 0, {}
+            return 0, 0, {}
         try:
             with safetensors.safe_open(path, "pt") as file:
                 if file.metadata()["fingerprint"] != self._fingerprint:
                     raise InputError(f"{path} was made with other data or settings; repeat the first command")
-                return int(file.metadata()["step"]), {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                return int(file.metadata()["step"]), float(file.metadata()["seconds"]), tensors
         except safetensors.SafetensorError as error:
             raise InputError(f"{path} is damaged ({error}); start again with --overwrite") from None
 

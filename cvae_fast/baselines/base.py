@@ -1,0 +1,141 @@
+"""What the baselines share: no graph, and a concept is one latent, chosen and scaled after training."""
+
+from typing import Any, ClassVar, NamedTuple, Self
+
+import networkx as nx
+import torch
+from torch import Tensor, nn
+
+from cvae_fast.backbone import Architecture, BackboneModel
+from cvae_fast.concept_model import GraphLearner, Latents, Options
+from cvae_fast.data.dataset import Data, Split
+from cvae_fast.discovery.columns import check_columns
+from cvae_fast.graph import Graph, from_records
+from cvae_fast.metrics import mic_tic
+from cvae_fast.nets import Features
+from cvae_fast.nets.encoder import log_deviation_of
+from cvae_fast.units import Units
+
+_MATCHING_ROWS = 1000
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    log_deviation: Tensor
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self.mean + self.log_deviation.exp() * noise
+
+
+class Baseline(BackboneModel):
+    """`Latents.z` `[B,code_size,1]` is the code: the decoder's inputs, then any latents above them.
+    `Latents.extra` has only a natural picture's local latents."""
+
+    unsupervised: ClassVar[bool] = False
+    place: Tensor  # [n]: each concept's latent
+    centre: Tensor  # [n]: a latent is centre + scale · the standardised label
+    scale: Tensor
+
+    def __init__(
+        self,
+        graph: Graph,
+        architecture: Architecture,
+        encoder: nn.Module | None = None,
+        decoder: nn.Module | None = None,
+    ) -> None:
+        super().__init__(graph, architecture, encoder, decoder)
+        self._units, self.decoded_size = Units(len(graph)), self.concept_latents + architecture.extra
+        self.register_buffer("place", torch.arange(len(graph)))
+        self.register_buffer("centre", torch.zeros(len(graph)))
+        self.register_buffer("scale", torch.ones(len(graph)))
+        self.build()
+
+    def build(self) -> None:
+        """Adds the method's own layers."""
+
+    @classmethod
+    def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
+        check_columns(data.train.labels.double().numpy(), data.concepts)
+        return cls.calibrated(data, from_records(data.concepts, []), options)
+
+    @property
+    def units(self) -> Units:
+        return self._units
+
+    @property
+    def code_size(self) -> int:
+        return self.decoded_size
+
+    @property
+    def noise_size(self) -> int:
+        return self.concept_latents + self.extra_latents
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        own = [x for name, x in self.named_parameters() if not name.startswith(("encoder.", "decoder."))]
+        return [{"params": own, "lr": 1.5e-3}] if own else []
+
+    def posterior(self, features: Features) -> Gaussian:
+        """Over all of the decoder's inputs."""
+        mean, spread = self.encoder.concepts(features)
+        extra, log_deviation = self.encoder.extras(features, mean)
+        return Gaussian(torch.cat([mean, extra], 1), torch.cat([log_deviation_of(spread), log_deviation], 1))
+
+    def in_use(self, rows: int, progress: Tensor) -> Tensor:
+        return nn.functional.pad(self.extras_in_use(rows, progress), (self.concept_latents, 0), value=1)
+
+    def reconstruction(self, inputs: Tensor, images: Tensor, progress: Tensor) -> dict[str, Tensor]:
+        return self.decoder.losses(self.in_use(len(images), progress) * inputs, images, inputs[:, :0], progress)
+
+    def latents_from(self, inputs: Tensor) -> Latents:
+        return Latents(inputs[:, : self.decoded_size, None], inputs[:, self.decoded_size :])
+
+    def infer(self, images: Tensor) -> Latents:
+        return self.latents_from(self.posterior(self.encoder(images)).mean)
+
+    def draw(self, latents: Latents) -> Tensor:
+        return super().draw(latents._replace(z=latents.z[:, : self.decoded_size]))
+
+    def finish(self, split: Split) -> None:
+        """Gives each concept's latent the mean and deviation of its labels, on training pictures."""
+        latents, labels = self.latents_of(split, _MATCHING_ROWS)
+        code, labels = latents.z[..., 0].cpu(), self.units.standardise(labels.to(self.device)).cpu()
+        if self.unsupervised:
+            self.place.copy_(best_assignment(code, labels))
+        for i, label in enumerate(labels.T):
+            latent, label = code[~label.isnan(), int(self.place[i])], label[~label.isnan()]
+            if len(label) > 1 and label.std() > 0:
+                scale = (latent.std().clamp(min=1e-6) / label.std()).copysign(torch.stack([latent, label]).cov()[0, 1])
+                self.centre[i], self.scale[i] = latent.mean() - scale * label.mean(), scale
+
+    def values_of(self, latents: Latents) -> Tensor:
+        return self.units.restore((latents.z[:, self.place, 0] - self.centre) / self.scale)
+
+    def intervene(self, latents: Latents, chosen: Tensor, values: Tensor) -> Latents:
+        code = latents.z[..., 0]
+        fixed, targets = torch.zeros_like(code, dtype=torch.bool), torch.zeros_like(code)
+        fixed[:, self.place], targets[:, self.place] = chosen, self.centre + self.scale * self.units.standardise(values)
+        return latents._replace(z=self.propagate(code, fixed, targets)[..., None])
+
+    def propagate(self, code: Tensor, fixed: Tensor, targets: Tensor) -> Tensor:
+        """The code with its `fixed` latents at their `targets`."""
+        return torch.where(fixed, targets, code)
+
+    def prior_sample(self, noise: Tensor) -> Tensor:
+        return noise
+
+    def generate(self, chosen: Tensor, values: Tensor, generator: torch.Generator | None) -> Latents:
+        noise = torch.randn(len(values), self.code_size, generator=generator).to(values.device)
+        latents = Latents(self.prior_sample(noise)[..., None], self.with_no_local_detail(noise[:, :0]))
+        return self.intervene(latents, chosen, values)
+
+
+def best_assignment(code: Tensor, labels: Tensor) -> Tensor:
+    """A different column of `code` for each column of `labels`, so that their MICs have the largest sum."""
+    n = labels.shape[1]
+    pairs: nx.Graph[int] = nx.Graph()
+    for i, label in enumerate(labels.T):
+        known = ~label.isnan()
+        for j, latent in enumerate(code[known].T):
+            pairs.add_edge(i, n + j, weight=mic_tic(latent, label[known])[0] if known.sum() > 1 else 0)
+    matched = sorted(map(sorted, nx.max_weight_matching(pairs, maxcardinality=True)))
+    return torch.tensor([latent - n for _, latent in matched])

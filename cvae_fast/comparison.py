@@ -1,0 +1,109 @@
+"""Several methods on one data set, over several seeds, as a table."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cvae_fast import checkpoint, methods
+from cvae_fast.data.dataset import Data
+from cvae_fast.errors import InputError
+from cvae_fast.files import replacing
+from cvae_fast.train import fit
+from cvae_fast.train.loop import Callback, Schedule
+
+_BATCH_SIZE = 64
+_COLUMNS = {  # the heading, and the decimals
+    "mic": ("MIC", 1),
+    "tic": ("TIC", 1),
+    "cause_ratio": ("error ratio, causes", 3),
+    "effect_ratio": ("error ratio, effects", 3),
+    "psnr": ("PSNR", 1),
+    "seconds": ("seconds", 0),
+}
+
+
+def compare(
+    data: Data,
+    folder: Path,
+    chosen: Sequence[str],
+    seeds: int,
+    steps: int | None,
+    device: str,
+    watch: Callable[[Path], AbstractContextManager[Callback]],
+) -> pd.DataFrame:
+    """A row of scores for each method and seed. Runs in `folder` are reused, and stopped ones go on."""
+    for method in chosen:
+        methods.named(method)
+    runs = {(method, seed): folder / f"{method}-{seed}" for seed in range(seeds) for method in chosen}
+    missing = [
+        key for key, run in runs.items() if not _is_done(run, data, key[0], Schedule(key[1], steps, _BATCH_SIZE))
+    ]
+    for method, seed in missing:
+        with watch(run := runs[method, seed]) as callback:
+            fit(
+                data,
+                seed,
+                run,
+                method=method,
+                steps=steps,
+                batch_size=_BATCH_SIZE,
+                device=device,
+                resume=True,
+                callback=callback,
+            )
+    rows = [{"method": method, "seed": seed} | _scores_of(run, data) for (method, seed), run in runs.items()]
+    return pd.DataFrame(rows).dropna(axis=1, how="all")
+
+
+def _is_done(run: Path, data: Data, method: str, schedule: Schedule) -> bool:
+    if not run.exists():
+        return False
+    config = checkpoint.read_config(run)
+    if [config.get(key) for key in ("method", "training", "digest")] != [method, asdict(schedule), data.digest]:
+        raise InputError(f"{run} was trained on other data or with other settings; choose another folder with --out")
+    return True
+
+
+def _scores_of(run: Path, data: Data) -> dict[str, Any]:
+    try:
+        scores = json.loads((run / checkpoint.METRICS).read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise InputError(f"{run / checkpoint.METRICS} is damaged: {error}") from None
+    if data.scene:
+        effects = {effect for _, effect in data.scene.edges}
+        for key, names in (("cause_ratio", set(data.concepts) - effects), ("effect_ratio", effects)):
+            scores[key] = np.mean([scores["concepts"][name]["error_ratio"] for name in sorted(names)])
+    return {key: scores.get(key) for key in _COLUMNS}
+
+
+def write_tables(scores: pd.DataFrame, folder: Path) -> str:
+    """Writes the means and deviations as comparison.md, .csv and .tex, and returns the Markdown."""
+    keys = [key for key in _COLUMNS if key in scores]
+    summary = scores.groupby("method", sort=False)[keys].agg(["mean", "std"])
+    rows = [["method", *(_COLUMNS[key][0] for key in keys)]]
+    for method, row in summary.iterrows():
+        cells = (" ± ".join(f"{x:.{_COLUMNS[key][1]}f}" for x in row[key].dropna()) for key in keys)
+        rows.append([str(method), *cells])
+    markdown = [f"| {' | '.join(row)} |" for row in rows]
+    markdown.insert(1, "|---|" + "--:|" * len(keys))
+    heading, *body = (" & ".join(row).replace("±", r"$\pm$") + r" \\" for row in rows)
+    latex = [
+        rf"\begin{{tabular}}{{l{'r' * len(keys)}}}",
+        r"\hline",
+        heading,
+        r"\hline",
+        *body,
+        r"\hline",
+        r"\end{tabular}",
+    ]
+    csv = summary.set_axis([f"{key}_{part}" for key in keys for part in ("mean", "deviation")], axis=1).to_csv()
+    for suffix, lines in (("md", markdown), ("tex", latex), ("csv", csv.splitlines())):
+        with replacing(folder / f"comparison.{suffix}") as temporary:
+            temporary.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return "\n".join(markdown)
