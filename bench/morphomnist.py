@@ -71,24 +71,23 @@ def measure(model: ConceptModel, data: Data, classify: Measure) -> dict[str, Ten
     images, labels = as_floats(data.test.images), data.test.labels
     thickness = thickness_gauge(as_floats(data.train.images), data.train.labels[:, 0])
     new_thickness, new_intensity = data.train.labels[: len(images)].T
+    thicker = model.counterfactual(images, {"thickness": new_thickness})
+    brighter = model.counterfactual(images, {"intensity": new_intensity})
     cases = {
-        "given": (images, *labels.T),
-        "set thickness": (
-            model.counterfactual(images, {"thickness": new_thickness}).images,
-            new_thickness,
-            _expected_intensity(new_thickness, labels),
-        ),
-        "set intensity": (
-            model.counterfactual(images, {"intensity": new_intensity}).images,
-            labels[:, 0],
-            new_intensity,
-        ),
+        "given": (images, labels[:, 0], labels[:, 1]),
+        "set thickness": (thicker.images, new_thickness, thicker.values[:, 1]),
+        "set intensity": (brighter.images, labels[:, 0], new_intensity),
     }
     print("| | thickness off by | intensity off by | same digit |\n|---|--:|--:|--:|")
     for name, (pictures, thick, bright) in cases.items():
         errors = (thickness(pictures) - thick).abs().mean(), (intensity(pictures) - bright).abs().mean()
         kept = (classify(pictures) == classify(images)).float().mean()
         print(f"| {name} | {errors[0]:.2f} | {errors[1]:.1f} | {kept:.1%} |")
+    truth = _expected_intensity(new_thickness, labels)
+    print(
+        f"With thickness set, intensity should move by {(truth - labels[:, 1]).abs().mean():.1f}, "
+        f"and is {(intensity(thicker.images) - truth).abs().mean():.1f} from the data's own mechanism."
+    )
     return {name: case[0] for name, case in cases.items()}
 
 
@@ -101,7 +100,7 @@ def main(
     data, run = cf.load_data(folder, concepts=["thickness", "intensity"]), runs / f"morphomnist-{seed}"
     model = cf.load(run) if run.exists() else cf.fit(data, seed, run)
     classes = np.frombuffer(gzip.decompress(next(folder.glob("*-labels-idx1-ubyte.gz")).read_bytes())[8:], np.uint8)
-    digits, held_out = torch.tensor(classes).long(), held_out_fifth(np.zeros((len(classes), 1)))
+    digits, held_out = torch.tensor(classes).long(), torch.tensor(held_out_fifth(np.zeros((len(classes), 1))))
     classify = digit_classifier(as_floats(data.train.images), digits[~held_out])
     print(cf.graph.describe(model.graph))
     print(f"PSNR {cf.metrics.psnr(model.reconstruct(data.test.images), as_floats(data.test.images)):.1f} dB")

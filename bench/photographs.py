@@ -44,7 +44,8 @@ def developed(pictures: list[Image.Image], values: NDArray[np.float64]) -> Tenso
 
 
 def settings(count: int, seed: int) -> NDArray[np.float64]:
-    return np.random.default_rng(seed).uniform(*np.transpose([*RANGES.values()]), (count, len(RANGES)))
+    low, high = np.transpose([*RANGES.values()])
+    return np.random.default_rng(seed).uniform(low, high, (count, len(RANGES)))
 
 
 def photograph_data(files: list[Path], size: int) -> tuple[Data, list[Image.Image]]:
@@ -53,7 +54,7 @@ def photograph_data(files: list[Path], size: int) -> tuple[Data, list[Image.Imag
     train, test = cuts(photographs, 8000, size, held_out=False), cuts(photographs, 500, size, held_out=True)
     labels = settings(len(train), 0), settings(len(test), 1)
     splits = [Split(developed(x, u), torch.tensor(u).float()) for x, u in zip((train, test), labels, strict=True)]
-    return Data(list(RANGES), *splits), test
+    return Data(list(RANGES), splits[0], splits[1]), test
 
 
 def main(

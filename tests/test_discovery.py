@@ -1,4 +1,5 @@
 import json
+import re
 
 import networkx as nx
 import numpy as np
@@ -55,6 +56,23 @@ def test_a_linear_gaussian_pair_has_no_direction(mechanism):
     ((_, _, edge),) = graph.edges(data=True)
     assert edge["weight"] == pytest.approx(-(0.5**0.5), abs=0.05)
     assert "direction uncertain: settle it" in cf.graph.describe(graph)
+
+
+def test_a_saturating_effect_is_told_from_a_bounded_cause():
+    rng = np.random.default_rng(0)
+    dose, noise = rng.gamma(8, size=4000), rng.normal(size=4000)
+    saturating = pd.DataFrame({"a": dose, "b": 1 / (1 + np.exp(4 - 0.5 * dose + 0.6 * noise))})
+    bounded = pd.DataFrame({"a": (a := rng.uniform(-2, 2, 4000)), "b": a + noise})
+    assert list(cf.discover(saturating).edges) == list(cf.discover(bounded).edges) == [("a", "b")]
+
+
+def test_sachs(outside_data):
+    table = pd.read_csv(outside_data / "sachs" / "sachs.2005.continuous.txt", sep="\t")
+    text = (outside_data / "sachs" / "sachs.2005.ground.truth.graph.txt").read_text()
+    truth = re.findall(r"(\w+) --> (\w+)", text)
+    graph = cf.discover(table)
+    assert nx.is_directed_acyclic_graph(graph)
+    assert cf.graph.structural_hamming_distance(graph.edges, truth) < len(truth)
 
 
 def test_binary_concepts_and_unknown_cells():

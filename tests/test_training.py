@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cvae_fast as cf
 from cvae_fast.concept_model import Options
+from cvae_fast.methods import COMPARED
 from cvae_fast.train import loop
 from cvae_fast.train.batches import Batches
 from cvae_fast.train.step import Step
@@ -146,7 +147,10 @@ def test_two_processes_match_one_with_the_doubled_batch(bars_folder, tmp_path):
     pd.testing.assert_frame_equal(one, two, rtol=5e-3, atol=5e-3)
 
 
-def test_a_mixed_precision_step_never_reads_a_value_on_the_host(bars_folder):
+@pytest.mark.parametrize(
+    ("method", "networks"), [*((method, "scene") for method in COMPARED), ("causalvae", "natural")]
+)
+def test_a_mixed_precision_step_never_reads_a_value_on_the_host(bars_folder, method, networks):
     class NoSync(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             assert not {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded} & set(func.tags), func
@@ -154,8 +158,8 @@ def test_a_mixed_precision_step_never_reads_a_value_on_the_host(bars_folder):
             return func(*args, **(kwargs or {}))
 
     data = cf.load_data(bars_folder)
-    model = cf.CausalVAE.for_data(
-        data, lambda _: nx.DiGraph({"cause": ["effect"], "effect": [], "other": []}), Options()
+    model = COMPARED[method].for_data(
+        data, lambda _: nx.DiGraph({"cause": ["effect"], "effect": [], "other": []}), Options(networks=networks)
     )
     step = Step(model, model.recipe(1), mixed_precision=True)
     inputs = Batches(data.train, 64, model.noise_size, 0, model.device)(0, 0.7)
@@ -163,3 +167,5 @@ def test_a_mixed_precision_step_never_reads_a_value_on_the_host(bars_folder):
     with NoSync():
         later = [step(*inputs) for _ in range(10)]
     assert later[-1].sum() < first.sum()
+    # DistributedDataParallel stalls on a parameter that takes no part.
+    assert all(parameter.grad is not None for parameter in model.parameters())

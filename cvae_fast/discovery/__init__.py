@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 import torch
@@ -72,7 +73,8 @@ def _learn(
         promise, starts = ordered.dependence.numpy() + share + 0.15 * share.T + 0.02 * promise, order[None]
 
     back = np.argsort(columns.order)
-    confidence, weights = graphs[1:].mean(0), _weights(graphs[0], scorer, values[:, columns.order])
+    edges, confidence = _consensus(graphs), graphs[1:].mean(0)
+    weights = _weights(edges, scorer, values[:, columns.order])
     records = [
         {
             "cause": names[cause],
@@ -82,11 +84,24 @@ def _learn(
             "reverse_confidence": float(confidence[back[effect], back[cause]]),
             "uncertain": bool(confidence[back[cause], back[effect]] < _CONFIDENT),
         }
-        for cause, effect in np.argwhere(graphs[0][np.ix_(back, back)])
+        for cause, effect in np.argwhere(edges[np.ix_(back, back)])
     ]
     found = from_records(names, records)
     found.graph["history"] = relaxed.history[:, back][:, :, back].numpy()
     return found
+
+
+def _consensus(graphs: Mask) -> Mask:
+    """The pairs that most of the samples' graphs join, each in its commoner direction, the surest first.
+
+    Any one graph has edges that only fit that sample. An edge that would close a cycle is turned round if some
+    sample has it so, and is otherwise left out.
+    """
+    share, found = graphs.mean(0), nx.empty_graph(graphs.shape[1], nx.DiGraph)
+    for cause, effect in sorted(np.argwhere((share + share.T > 0.5) & (share > 0)).tolist(), key=lambda e: -share[*e]):
+        if not nx.has_path(found, effect, cause):
+            found.add_edge(cause, effect)
+    return nx.to_numpy_array(found) > 0
 
 
 def _candidate_count(n: int) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from cvae_fast.discovery.columns import Columns
+from cvae_fast.discovery.noise import gains_over_gaussian, saturating_cost
 from cvae_fast.discovery.regression import RESOLUTION, Mechanism, Regressions, residuals
 
 _STEPS, _BATCH, _RATE = 500, 128, 0.06
@@ -22,6 +23,7 @@ _PARENT_COST = 0.006  # nats that a parent must gain, beyond what it would by ch
 _CHANCE = 1.3  # times the gain measured on noise, to cover its scatter
 _SPREAD = 0.75  # credit for a varying spread; in full, it would also excuse additive noise read backwards
 _CHANCE_FITS = 8
+_MOST_SATURATION = 0.06  # nats; with next to no noise, any gain is only a closer approximation
 
 Scores = NDArray[np.float32]
 
@@ -51,7 +53,7 @@ class FamilyScorer:
         self._cache: dict[Family, tuple[Scores, ...]] = {}
         self._chance: dict[int, float] = {}
         # Each sample trusts the richer noise models to its own degree, so where they disagree there is doubt.
-        self._trust = torch.cat([torch.ones(2, 1), 2 * torch.rand(2, samples, generator=generator)], 1)
+        self._trust = torch.cat([torch.ones(3, 1), 2 * torch.rand(3, samples, generator=generator)], 1)
         n, rows = columns.values.shape
         blur = RESOLUTION * torch.randn(n, rows, generator=generator) * ~columns.binary[:, None]
         unrounding = columns.step[:, None] * (torch.rand(n, rows, generator=generator) - 0.5)
@@ -100,14 +102,20 @@ class FamilyScorer:
             return (terms * usable) @ self._row_counts / counts
 
         fit = 0.5 * (mean((plain - targets).square()) + RESOLUTION**2).log()
-        spread, shape = _gains_over_gaussian(plain - targets, plain, usable, mean)
+        spread, shape = gains_over_gaussian(plain - targets, plain, usable, mean)
         misfit = ((2 * spread).clamp(0, 0.1) + shape.clamp(0, 0.05))[:, 0] * ~binary[:, 0]
+        saturation = torch.zeros(())
+        if size and self._mechanism == "nonlinear":
+            additive = 0.5 * mean((plain - targets).square()).clamp(min=1e-8).log() - _SPREAD * spread - shape
+            gain = additive - saturating_cost(columns.values[parents].mT, targets, usable, mean)
+            saturation = gain.clamp(0, _MOST_SATURATION) * (columns.step[effects, None] < RESOLUTION)
         errors = blurred - self._blurred_targets[effects]
-        spread, shape = _gains_over_gaussian(errors, plain, usable, mean)
+        spread, shape = gains_over_gaussian(errors, plain, usable, mean)
         direction = (
             0.5 * mean(errors.square()).clamp(min=1e-6).log()
             - _SPREAD * self._trust[0] * spread
             - self._trust[1] * shape
+            - self._trust[2] * saturation
         )
         if binary.any():
             surprise = mean(binary_cross_entropy_with_logits(plain, targets, reduction="none"))
@@ -135,32 +143,3 @@ class FamilyScorer:
             optimiser.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - step / steps))
             optimiser.step()
         return torch.no_grad()(lambda x: regressions(A, x.unsqueeze(2)).squeeze(2))
-
-
-def _gains_over_gaussian(
-    errors: Tensor, predictions: Tensor, usable: Tensor, mean: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, Tensor]:
-    """The nats gained by noise whose spread varies with the prediction, and then by noise of any shape."""
-
-    def histogram(bins: Tensor, count: int, weights: Tensor) -> Tensor:
-        return torch.zeros(len(errors), count).scatter_add_(1, bins, weights)
-
-    def log_mean_square(x: Tensor) -> Tensor:
-        return mean(x.square()).clamp(min=1e-8).log()
-
-    overall = log_mean_square(errors)
-    bins = (2 * predictions + 4).clamp(0, 7).long()
-    # Each bin also gets some rows of average spread, which is all that a nearly empty one has to go on.
-    totals, counts = histogram(bins, 8, errors.square() * usable), histogram(bins, 8, usable)
-    local = ((totals + 30 * overall[:, :1].exp()) / (counts + 30)).gather(1, bins)
-    u = errors * local.rsqrt()
-    remaining = log_mean_square(u)
-    spread = 0.5 * (overall - mean(local.log()) - remaining)
-
-    width, grid = 0.08, torch.arange(128)
-    bins = (u * (-remaining[:, :1] / 2).exp() / width + 64).clamp(0, 127).long()
-    bandwidth = 0.7 * usable.shape[1] ** -0.2 / width
-    kernel = (-0.5 * ((grid[:, None] - grid) / bandwidth).square()).softmax(1)
-    density = histogram(bins, 128, usable) @ kernel / (width * counts.sum(1, keepdim=True).clamp(min=1))
-    gaussian = -0.5 * (math.log(2 * math.pi * math.e) + remaining - remaining[:, :1])
-    return spread, mean(density.clamp(min=1e-8).log().gather(1, bins)) - gaussian

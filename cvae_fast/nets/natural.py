@@ -126,7 +126,7 @@ class NaturalDecoder(Decoder):
         super().__init__()
         self.grid = grid = CellGrid(image_shape)
         self._sizes, self._local = [concept_latents, extra, local * math.prod(grid.coarse)], local
-        self._weight = min(1, _FULL_WEIGHT_PIXELS / math.prod(image_shape)) ** _POWER
+        self._weight = min(1, _FULL_WEIGHT_PIXELS / math.prod(image_shape)) ** 0.5
         self.modulation = _Modulation(concept_latents, [_COARSE, _COARSE, _FINE, grid.channels])
         self.layout = nn.Sequential(
             nn.Linear(concept_latents + extra, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _FINE * math.prod(grid.coarse))
@@ -167,6 +167,3 @@ class NaturalDecoder(Decoder):
         shades = nn.functional.pixel_shuffle(self.pixels(x).contiguous(), grid.side).float().sigmoid()
         scale, shift = tone.chunk(2, 1)
         return torch.addcmul(0.1 * shift, shades, 1 + scale)[..., : grid.height, : grid.width]
-
-
-_POWER = 0.5
