@@ -27,7 +27,7 @@ def test_they_are_redrawn_and_keep_their_content_under_an_intervention(tmp_path,
     result = model.counterfactual(images, {"brightness": new}).images
     assert cf.metrics.error_ratio(result, fields * new, images) < 0.15
     torch.testing.assert_close(model.counterfactual(images, {}).images, images)
-    assert model.sample(200, {"brightness": 0.5}, seed=0).images.mean() == pytest.approx(0.5 * fields.mean(), abs=0.03)
+    assert (model.sample(200, {"brightness": 0.5}, seed=0).images.mean() - 0.5 * fields.mean()).abs() < 0.03
 
 
 @pytest.mark.parametrize(("shape", "extra"), [((1, 1, 9), 0), ((3, 37, 150), None)])
@@ -51,9 +51,14 @@ def test_noise_shrinks_as_an_effect_nears_its_limit():
     labels, mechanisms = torch.stack([cause, (2 * cause + noise / 2).sigmoid()], 1), Mechanisms(nx.DiGraph(["ab"]), 1)
     mechanisms.units.calibrate(labels)
     mechanisms.fit(z := mechanisms.units.standardise(labels))
-    result = mechanisms.intervene(z[..., None], torch.tensor([[True, False]]), z.flip(0))
-    errors = mechanisms.units.restore(result[..., 0])[:, 1] - (2 * cause.flip(0) + noise / 2).sigmoid()
-    assert errors.abs().mean() < 0.02  # additive noise gives 0.035
+
+    def error():
+        result = mechanisms.intervene(z[..., None], torch.tensor([[True, False]]), z.flip(0))
+        return (mechanisms.units.restore(result[..., 0])[:, 1] - (2 * cause.flip(0) + noise / 2).sigmoid()).abs().mean()
+
+    fitted = error()
+    mechanisms.spreads.fill_(1)
+    assert fitted < 0.7 * error()
 
 
 def test_the_mixture_leaves_the_gap_between_clusters_empty():

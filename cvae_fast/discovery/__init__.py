@@ -21,6 +21,8 @@ from cvae_fast.graph import Edges, Graph, Prior, from_records
 _BOOTSTRAP_SAMPLES = 100
 _CONFIDENT = 0.9
 _ROUNDS = 2
+# Shares of the samples. Two causes of one effect are joined in four of their six orders, so adding takes more.
+_TO_KEEP, _TO_ADD, _OWN_SAY = 0.5, 0.75, 0.1
 
 
 def discover(
@@ -73,7 +75,8 @@ def _learn(
         promise, starts = ordered.dependence.numpy() + share + 0.15 * share.T + 0.02 * promise, order[None]
 
     back = np.argsort(columns.order)
-    edges, confidence = _consensus(graphs), graphs[1:].mean(0)
+    confidence = graphs[1:].mean(0)
+    edges = _consensus(graphs[0], confidence)
     weights = _weights(edges, scorer, values[:, columns.order])
     records = [
         {
@@ -91,14 +94,12 @@ def _learn(
     return found
 
 
-def _consensus(graphs: Mask) -> Mask:
-    """The pairs that most of the samples' graphs join, each in its commoner direction, the surest first.
-
-    Any one graph has edges that only fit that sample. An edge that would close a cycle is turned round if some
-    sample has it so, and is otherwise left out.
-    """
-    share, found = graphs.mean(0), nx.empty_graph(graphs.shape[1], nx.DiGraph)
-    for cause, effect in sorted(np.argwhere((share + share.T > 0.5) & (share > 0)).tolist(), key=lambda e: -share[*e]):
+def _consensus(whole: Mask, confidence: NDArray[np.floating]) -> Mask:
+    """The graph of all the rows, corrected by the bootstrap samples, since any one graph has edges that fit only
+    its own sample. The surest edges go in first; one that would close a cycle is turned round or left out."""
+    joined = confidence + confidence.T > np.where(whole | whole.T, _TO_KEEP, _TO_ADD)
+    support, found = confidence + _OWN_SAY * whole, nx.empty_graph(len(whole), nx.DiGraph)
+    for cause, effect in sorted(np.argwhere(joined & (confidence > 0)).tolist(), key=lambda edge: -support[*edge]):
         if not nx.has_path(found, effect, cause):
             found.add_edge(cause, effect)
     return nx.to_numpy_array(found) > 0
