@@ -49,11 +49,12 @@ class Mixer {
     if (!p.paired) transpose<T>(parents_, p.n, weights.A + concepts.begin, p.n, p.n, concepts.size());
   }
 
-  void forward(Array<T> z, Array<T> y, T* kept, Index samples) {
+  void forward(Array<T> z, Array<T> y, Array<T> kept, Index samples) {
     read_inputs(z, samples);
     for (Index i = concepts_.begin; i < concepts_.end; ++i) {
-      hidden_ = kept ? kept + i * p_.hidden * samples : own_hidden_;
+      const Array<T> own_kept = place_hidden(kept, i);
       activate(i);
+      if (own_kept && own_kept.is_narrow()) own_kept.write(hidden_, p_.hidden * samples);
       multiply<T>({p_.d_out, samples, p_.hidden, rows_for(i, y_, p_.d_out), w2(i).t(), tile(hidden_),
                    repeated(weights_.b2 + i * p_.d_out)});
     }
@@ -61,7 +62,8 @@ class Mixer {
   }
 
   // Writes grad_z, and this tile's share of `sums`: added to them, unless they are `fresh`.
-  void backward(Array<T> z, Array<T> grad_y, Array<T> grad_z, MixWeights<T> sums, T* kept, Index samples, bool fresh) {
+  void backward(Array<T> z, Array<T> grad_y, Array<T> grad_z, MixWeights<T> sums, Array<T> kept, Index samples,
+                bool fresh) {
     const Index n = p_.n, d = p_.d, H = p_.hidden, d_out = p_.d_out, count = concepts_.size();
     Scratch<T> grad_hidden(H * samples), grad_inputs(n * d * samples), ones(samples);
     Scratch<T> grad_summed(p_.paired ? 0 : count * d * samples);
@@ -74,8 +76,11 @@ class Mixer {
     accumulate(1, count * d_out, samples, rows_of(sums.b2 + concepts_.begin * d_out, 0), tile(ones), tile(y_));
     for (Index i = concepts_.begin; i < concepts_.end; ++i) {
       const View<T> grad_out = rows_for(i, y_, d_out), grad_pre = tile(grad_hidden);
-      hidden_ = kept ? kept + i * H * samples : own_hidden_;
-      if (!kept) activate(i);
+      const Array<T> own_kept = place_hidden(kept, i);
+      if (!own_kept)
+        activate(i);
+      else if (own_kept.is_narrow())
+        own_kept.read(hidden_, H * samples);
       accumulate(H, d_out, samples, rows_of(sums.w2 + i * H * d_out, d_out), tile(hidden_), grad_out);
       multiply<T>({H, samples, d_out, grad_pre, w2(i), grad_out, {}});
       for_vectors<T>(H * samples, [&, out = grad_hidden.get(), in = hidden_](Index at, auto lanes) {
@@ -112,6 +117,13 @@ class Mixer {
   View<T> tile(T* data) const { return rows_of(data, samples_); }
   View<T> rows_for(Index i, T* data, Index rows) const { return tile(data + (i - concepts_.begin) * rows * samples_); }
   View<const T> w2(Index i) const { return rows_of(weights_.w2 + i * p_.hidden * p_.d_out, p_.d_out); }
+
+  // Concept i's part of what is kept, where its hidden layer also lies unless it must be widened.
+  Array<T> place_hidden(Array<T> kept, Index i) {
+    const Array<T> own = kept + i * p_.hidden * samples_;
+    hidden_ = own && !own.is_narrow() ? own.wide() : own_hidden_;
+    return own;
+  }
 
   void read_inputs(Array<T> z, Index samples) {
     samples_ = samples;
@@ -207,7 +219,10 @@ struct MixSplit {
         by_batch(p.batch >= (p.keeps_hidden ? 16 * grain : 32) && MixSizes(p).total() <= p.batch * p.n * p.d),
         parts(threads_for(work, by_batch ? p.batch / grain : p.n, threads)) {}
 
-  T* kept(T* hidden, Index first) const { return p.keeps_hidden ? hidden + first * p.n * p.hidden : nullptr; }
+  Array<T> kept(T* hidden, Index first) const {
+    T* data = p.keeps_hidden ? hidden : nullptr;
+    return (p.dtype == Dtype::bfloat16 ? Array<T>(data, p.dtype) : Array<T>(data)) + first * p.n * p.hidden;
+  }
 
   // Calls body(mixer, first_sample, samples, is_first) for each of this part's tiles.
   template <class Body>

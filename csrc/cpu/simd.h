@@ -137,6 +137,24 @@ CVAE_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
   return shuffle<T, Pattern>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
+#if defined(__AVX2__) && !defined(__clang__)
+constexpr bool kCanPermute = true;
+#else
+constexpr bool kCanPermute = false;
+#endif
+
+// Lane i of the result is lane sources[i] of v, modulo their number. It is quick only if kCanPermute.
+template <class T>
+CVAE_INLINE Vec<T> permute(Vec<T> v, IntVec<T> sources) {
+#ifdef __clang__
+  Vec<T> result;
+  CVAE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) result[lane] = v[sources[lane] & (kLanes<T> - 1)];
+  return result;
+#else
+  return __builtin_shuffle(v, sources);
+#endif
+}
+
 // Each of these patterns is one instruction. A group is the 16 bytes that the cheapest shuffles stay within.
 template <class T>
 constexpr int kGroup = 16 / sizeof(T);

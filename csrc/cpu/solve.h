@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "arrays.h"
+#include "packed.h"
 
 namespace cvae::CVAE_ISA {
 
@@ -88,14 +89,33 @@ constexpr Index kTrafficCost = 16;
 
 inline double solve_work(const Problem& p) { return double(p.batch) * p.n * p.d * (p.n + kTrafficCost); }
 
+// Calls body(offset, count) for runs of the batch's numbers that are short enough to widen in the cache.
+template <class Body>
+void for_packed_runs(const Problem& p, Range batch, Body body) {
+  constexpr Index kSamples = 512;
+  for (Index first = batch.begin; first < batch.end; first += kSamples)
+    body(first * p.n * p.d, lesser(kSamples, batch.end - first) * p.n * p.d);
+}
+
 template <class T>
 void solve_forward(const Problem& p, const T* A, Array<T> eps, Array<T> z, T* inverse, int threads) {
   invert(inverse, A, p.n, threads);
   const Index n = p.n, features = n * p.d, width = tile_width<T>(4 * features, 64, p.batch);
   const int parts = threads_for(solve_work(p), p.batch / 16, threads);
   parallel(parts, [&](int part) {
+    const Range batch = piece(p.batch, part, parts, 16);
+    if (PackedMatrix<T>::suits(p)) {
+      T columns[kLanes<T> * kLanes<T>];
+      transpose<T>(columns, n, inverse, n, n, n);
+      const PackedMatrix<T> matrix(p, columns);
+      return for_packed_runs(p, batch, [&](Index offset, Index count) {
+        const Input<T> in(eps + offset, count);
+        const Output<T> out(z + offset, count);
+        matrix.apply(out, in, count);
+      });
+    }
     Scratch<T> in(features * width), out(features * width);
-    for_tiles(piece(p.batch, part, parts, 16), width, [&](Index first, Index samples, bool) {
+    for_tiles(batch, width, [&](Index first, Index samples, bool) {
       const Index columns = p.d * samples;
       (eps + first * features).read_tile(in, samples, features, features);
       multiply<T>({n, columns, n, rows_of<T>(out, columns), rows_of(inverse, n), rows_of<T>(in, columns), {}},
@@ -111,12 +131,24 @@ void solve_backward(const Problem& p, const T* inverse, Array<T> z, Array<T> gra
                     int threads) {
   const Index n = p.n, features = n * p.d, width = tile_width<T>(4 * features, 64, p.batch);
   const int parts = threads_for(2 * solve_work(p), p.batch / 16, threads), inner = parts == 1 ? threads : 1;
-  Scratch<T> transposed(n * n), partial_sums((parts - 1) * n * n);
-  transpose<T>(transposed, n, inverse, n, n, n);
+  const bool packed = PackedMatrix<T>::suits(p);
+  Scratch<T> transposed(packed ? 0 : n * n), partial_sums((parts - 1) * n * n);
+  if (!packed) transpose<T>(transposed, n, inverse, n, n, n);
   parallel(parts, [&](int part) {
-    Scratch<T> in(features * width), out(features * width);
+    const Range batch = piece(p.batch, part, parts, 16);
     const View<T> sum = rows_of<T>(part ? partial_sums + (part - 1) * n * n : grad_A, n);
-    for_tiles(piece(p.batch, part, parts, 16), width, [&](Index first, Index samples, bool is_first) {
+    const bool fresh = part || !p.mix;
+    if (packed) {
+      const PackedMatrix<T> matrix(p, inverse);
+      if (fresh) __builtin_memset(sum.data, 0, n * n * sizeof(T));
+      return for_packed_runs(p, batch, [&](Index offset, Index count) {
+        const Input<T> in(grad_z + offset, count), more(grad_eps + offset, p.mix * count), solved(z + offset, count);
+        const Output<T> out(grad_eps + offset, count);
+        matrix.apply_and_sum(out, in, p.mix ? static_cast<const T*>(more) : nullptr, solved, sum.data, count);
+      });
+    }
+    Scratch<T> in(features * width), out(features * width);
+    for_tiles(batch, width, [&](Index first, Index samples, bool is_first) {
       const Index columns = p.d * samples, offset = first * features;
       const View<T> in_rows = rows_of<T>(in, columns), out_rows = rows_of<T>(out, columns);
       (grad_z + offset).read_tile(in, samples, features, features);
@@ -127,8 +159,7 @@ void solve_backward(const Problem& p, const T* inverse, Array<T> z, Array<T> gra
       multiply<T>({n, columns, n, out_rows, rows_of<T>(transposed, n), in_rows, {}}, inner);
       (grad_eps + offset).write_tile(out, samples, features, features);
       (z + offset).read_tile(in, samples, features, features);
-      const bool fresh = is_first && (part || !p.mix);
-      multiply<T>({n, n, columns, sum, in_rows, out_rows.t(), fresh ? View<T>{} : sum}, inner);
+      multiply<T>({n, n, columns, sum, in_rows, out_rows.t(), is_first && fresh ? View<T>{} : sum}, inner);
     });
   });
   for (int part = 1; part < parts; ++part) add<T>(grad_A, partial_sums + (part - 1) * n * n, n * n);

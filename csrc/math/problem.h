@@ -29,11 +29,14 @@ struct Problem {
   // Each graph saves those that it has of (I - A^T)^-1, dH/dA and the hidden layer, in that order.
   CVAE_HOST_DEVICE Index slope_offset() const { return solve * n * n; }
   CVAE_HOST_DEVICE Index hidden_offset() const { return slope_offset() + acyclicity * n * n; }
-  CVAE_HOST_DEVICE Index saved_per_graph() const { return hidden_offset() + keeps_hidden * batch * n * hidden; }
+  CVAE_HOST_DEVICE Index saved_per_graph() const {
+    const Index numbers = keeps_hidden * batch * n * hidden;
+    return hidden_offset() + (dtype == Dtype::bfloat16 ? (numbers + 1) / 2 : numbers);
+  }
 };
 
 // Arrays are contiguous, of the problem's dtype, and null when their stage does not run.
-// `saved` is float32, or float64 for a float64 problem.
+// `saved` is float32, or float64 for a float64 problem. A bfloat16 problem keeps its hidden layer there as bfloat16.
 struct Forward {
   const void *A, *x, *w1, *b1, *w2, *b2;  // x is eps if the problem solves, else z
   void *z, *y, *h, *saved;

@@ -37,7 +37,7 @@ class CausalKernel(torch.autograd.Function):
         z, saved, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
             return None, *_differentiable_gradients(plan.operator, inputs, plan.scale, grads)
-        return None, *plan.backward(inputs, z, saved, grads, not plan.operator.mix or ctx.needs_input_grad[2])
+        return None, *plan.backward(inputs, z, saved, grads, ctx.needs_input_grad[1:])
 
 
 # Function.apply only adds support for torch.func, which never gets here, and costs a microsecond or two.
@@ -68,7 +68,7 @@ def _backward(
     scale: float | None,
     backend: str,
 ) -> list[Tensor | None]:
-    return _plan(OPERATORS[name], inputs, scale, backend).backward(inputs, z, saved, grads, needs_x=True)
+    return _plan(OPERATORS[name], inputs, scale, backend).backward(inputs, z, saved, grads, [True] * len(inputs))
 
 
 _library.impl("backward", _backward, "CompositeExplicitAutograd")

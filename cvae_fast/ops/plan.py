@@ -64,12 +64,17 @@ class Plan(Allocator):
         return results
 
     def backward(
-        self, inputs: Sequence[Tensor], z: Tensor | None, saved: Tensor | None, grads: Sequence[Tensor], needs_x: bool
+        self,
+        inputs: Sequence[Tensor],
+        z: Tensor | None,
+        saved: Tensor | None,
+        grads: Sequence[Tensor],
+        needed: Sequence[bool],
     ) -> list[Tensor | None]:
-        """The inputs' gradients. Mixing alone skips its batch's gradient unless `needs_x`."""
+        """The inputs' gradients. Mixing alone skips its batch's gradient unless that is `needed`."""
         dense = [*map(_contiguous, inputs)]
         results: list[Tensor | None] = [*map(empty_like, dense)]
-        if not (needs_x or self._solve):
+        if self._mix and not (self._solve or needed[1]):
             results[1] = None
         padded = *dense, *self._no_inputs
         A, x, w1, b1, w2, _ = padded

@@ -91,6 +91,7 @@ class Problem(NamedTuple):
         if not (self.solve or self.acyclicity or self.keeps_hidden):
             return None
         hidden = self.batch * self.n * self.hidden if self.keeps_hidden else 0
+        hidden = (hidden + 1) // 2 if self.dtype == torch.bfloat16 else hidden
         return self.graphs, (self.solve + self.acyclicity) * self.n * self.n + hidden
 
 
