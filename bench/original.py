@@ -64,6 +64,13 @@ def product_floor(precision: torch.dtype) -> float:
     return best * (2 * encoder + 3 * sum(heads)) / left.numel()
 
 
+def measured(way: str, steps: int) -> list[float]:
+    """A step's seconds, and the peak gigabytes."""
+    return json.loads(
+        subprocess.check_output([sys.executable, "-m", "bench.original", "--steps", str(steps), "--way", way])
+    )
+
+
 def main(steps: int = 3, way: Annotated[str | None, Option(hidden=True)] = None) -> None:
     if way:
         step, x, label, times = step_for(way), torch.rand(_BATCH, 4, 96, 96), torch.rand(_BATCH, 4), []
@@ -75,8 +82,7 @@ def main(steps: int = 3, way: Annotated[str | None, Option(hidden=True)] = None)
             json.dumps([statistics.median(times[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9])
         )
         return
-    command = [sys.executable, "-m", "bench.original", "--steps", str(steps), "--way"]
-    results = {way: json.loads(subprocess.check_output([*command, way])) for way in WAYS}
+    results = {way: measured(way, steps) for way in WAYS}
     print("| | s a step | speed-up | peak GB | floor, s |\n|---|--:|--:|--:|--:|")
     for name, (seconds, peak) in results.items():
         floor = f"{product_floor(original.training.PRECISIONS[name.split()[-1]]):.2f}" if "Trainer" in name else ""

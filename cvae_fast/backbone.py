@@ -1,6 +1,7 @@
 """The encoder, decoder and training budget that CausalVAE shares with the baselines."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -70,6 +71,11 @@ class BackboneModel(ConceptModel):
             self.decoder = nets.GatedPatchDecoder(shape, size, extra, architecture.patches)
         else:
             self.decoder = nets.PatchDecoder(shape, size + extra, architecture.patches)
+        self.build()
+
+    @abstractmethod
+    def build(self) -> None:
+        """Adds the method's own layers."""
 
     @classmethod
     def calibrated(cls, data: Data, graph: Graph, options: Options) -> Self:
@@ -100,9 +106,9 @@ class BackboneModel(ConceptModel):
         groups = [*self.encoder.parameter_groups(), *self.decoder.parameter_groups(), *self.parameter_groups()]
         return Recipe(groups, max(_STEPS, _EPOCHS * rows // 64))
 
+    @abstractmethod
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Those beside the encoder's and the decoder's."""
-        return []
 
     def extras_in_use(self, rows: int, progress: Tensor) -> Tensor:
         """`[rows,extra_latents]`, in 0..1. Local latents come later, and some rows go without. Otherwise they

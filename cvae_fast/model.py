@@ -6,10 +6,9 @@ import networkx as nx
 import torch
 from torch import Tensor, nn
 
-from cvae_fast.backbone import Architecture, BackboneModel
+from cvae_fast.backbone import BackboneModel
 from cvae_fast.concept_model import GraphLearner, Latents, Options
 from cvae_fast.data.dataset import Data, Split
-from cvae_fast.graph import Graph
 from cvae_fast.losses import SUPERVISION, dependence, gaussian_loss, kl_to_standard, mean_total, ramp
 from cvae_fast.mechanisms import Mechanisms
 from cvae_fast.mixture import Mixture
@@ -30,14 +29,8 @@ class CausalVAE(BackboneModel):
     takes_prior_knowledge = True
     guards_effects = True
 
-    def __init__(
-        self,
-        graph: Graph,
-        architecture: Architecture,
-        encoder: nn.Module | None = None,
-        decoder: nn.Module | None = None,
-    ) -> None:
-        super().__init__(graph, architecture, encoder, decoder)
+    def build(self) -> None:
+        graph, architecture = self.graph, self.architecture
         self.mechanisms = Mechanisms(graph, architecture.d, linear=architecture.mechanism == "linear")
         self.prior_log_deviation = nn.Parameter(torch.zeros(len(graph), 1))  # of p(z|u)
         self.extra_mixture = Mixture(architecture.extra)

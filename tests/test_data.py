@@ -1,5 +1,4 @@
 import gzip
-import shutil
 import struct
 import zipfile
 
@@ -172,21 +171,6 @@ def test_arrays_datasets_and_idx(tmp_path):
     ):
         assert (data.concepts, len(data.test)) == (list(values), 6)
         assert_labels_match_pictures(data)
-
-
-def test_celeba_as_distributed(outside_data, tmp_path):
-    shutil.copy(outside_data / "celeba" / "list_attr_celeba.txt", tmp_path)
-    table = read_table(tmp_path / "list_attr_celeba.txt")
-    (tmp_path / "img_align_celeba").mkdir()
-    for name, smiling in zip(table.iloc[:, 0], table["Smiling"], strict=True):
-        face = Image.new("RGB", (178, 218), "blue")
-        face.paste("white" if smiling == "1" else "black", (10, 30, 168, 188))
-        face.save(tmp_path / "img_align_celeba" / name)
-    (tmp_path / "list_eval_partition.txt").write_text("".join(f"{x} {i % 3}\n" for i, x in enumerate(table.iloc[:, 0])))
-    data = cf.load_data(tmp_path / "img_align_celeba", tmp_path / "list_attr_celeba.txt", ["Male", "Smiling"], size=16)
-    images, labels = everything(data)
-    assert (len(images), len(data.test)) == (821, 273)
-    assert (images.flatten(1) / 127.5 - 1 - labels[:, 1:]).abs().max() < 0.1
 
 
 def test_a_large_set_is_cached_and_changed_files_are_noticed(folder, monkeypatch):

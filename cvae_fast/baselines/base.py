@@ -6,11 +6,11 @@ import networkx as nx
 import torch
 from torch import Tensor, nn
 
-from cvae_fast.backbone import Architecture, BackboneModel
+from cvae_fast.backbone import BackboneModel
 from cvae_fast.concept_model import GraphLearner, Latents, Options
 from cvae_fast.data.dataset import Data, Split
 from cvae_fast.discovery.columns import check_columns
-from cvae_fast.graph import Graph, from_records
+from cvae_fast.graph import from_records
 from cvae_fast.metrics import mic_tic
 from cvae_fast.nets import Features
 from cvae_fast.nets.encoder import log_deviation_of
@@ -36,22 +36,12 @@ class Baseline(BackboneModel):
     centre: Tensor  # [n]: a latent is centre + scale · the standardised label
     scale: Tensor
 
-    def __init__(
-        self,
-        graph: Graph,
-        architecture: Architecture,
-        encoder: nn.Module | None = None,
-        decoder: nn.Module | None = None,
-    ) -> None:
-        super().__init__(graph, architecture, encoder, decoder)
-        self._units, self.decoded_size = Units(len(graph)), self.concept_latents + architecture.extra
-        self.register_buffer("place", torch.arange(len(graph)))
-        self.register_buffer("centre", torch.zeros(len(graph)))
-        self.register_buffer("scale", torch.ones(len(graph)))
-        self.build()
-
     def build(self) -> None:
-        """Adds the method's own layers."""
+        n = len(self.concepts)
+        self._units, self.decoded_size = Units(n), self.concept_latents + self.architecture.extra
+        self.register_buffer("place", torch.arange(n))
+        self.register_buffer("centre", torch.zeros(n))
+        self.register_buffer("scale", torch.ones(n))
 
     @classmethod
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:

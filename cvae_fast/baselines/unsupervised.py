@@ -38,6 +38,7 @@ class UnsupervisedCausalVAE(Baseline):
         return super().for_data(data, learn_graph, options._replace(d=options.d or 4, extra=options.extra or 0))
 
     def build(self) -> None:
+        super().build()
         self.causal = CausalLayer(len(self.concepts))
 
     def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
@@ -77,6 +78,7 @@ class LadderVAE(Baseline):
     unsupervised = True
 
     def build(self) -> None:
+        super().build()
         self._sizes = [math.ceil(self.decoded_size / 2**level) for level in range(3)]
         self.up = nn.ModuleList(_mlp(width) for width in (self.encoder.width, _RUNG_WIDTH))
         self.evidence = nn.ModuleList(nn.Linear(_RUNG_WIDTH, 2 * size) for size in self._sizes[1:])
