@@ -21,7 +21,6 @@ from cvae_fast.nets.choice import Networks, choose_networks
 
 _STEPS, _EPOCHS = 4000, 3
 _CALIBRATION_PIXELS = 1 << 24
-_SAMPLED_PIXELS = 1 << 26
 _LOCAL_CHANNELS = 8
 _LOCAL_STARTS = 0.1  # as a share of training
 _NO_LOCAL_ONE_IN = 4
@@ -123,8 +122,9 @@ class BackboneModel(ConceptModel):
     @torch.no_grad()
     def latents_of(self, split: Split, count: int) -> tuple[Latents, Tensor]:
         """For up to `count` pictures, the labelled ones first; and their labels."""
-        images, labels = split.best_labelled(min(count, _SAMPLED_PIXELS // math.prod(self.image_shape)))
-        return Latents(*map(torch.cat, zip(*map(self.infer, self._chunks(images)), strict=True))), labels
+        rows = split.best_labelled(count)
+        parts = (self.infer(x) for chunk in split.chunks(rows) for x in self._chunks(chunk))
+        return Latents(*map(torch.cat, zip(*parts, strict=True))), split.labels[rows]
 
     def keep_detail(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
         if self.architecture.networks == "natural":

@@ -102,6 +102,9 @@ def write_tables(scores: pd.DataFrame, folder: Path) -> str:
         r"\hline",
         r"\end{tabular}",
     ]
+    if matched := [str(name) for name in summary.index if methods.named(str(name)).unsupervised]:
+        note = f"{', '.join(matched)}: latents were matched to concepts by the best assignment on training pictures."
+        markdown, latex = [*markdown, "", note], [*latex, "", note]
     csv = summary.set_axis([f"{key}_{part}" for key in keys for part in ("mean", "deviation")], axis=1).to_csv()
     for suffix, lines in (("md", markdown), ("tex", latex), ("csv", csv.splitlines())):
         with replacing(folder / f"comparison.{suffix}") as temporary:

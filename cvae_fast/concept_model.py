@@ -60,6 +60,7 @@ class ConceptModel(nn.Module, ABC):
 
     architecture: Any  # a dataclass, which is saved with the weights
     takes_prior_knowledge: ClassVar[bool] = False
+    unsupervised: ClassVar[bool] = False
 
     def __init__(self, graph: Graph, image_shape: ImageShape) -> None:
         super().__init__()

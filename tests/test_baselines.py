@@ -55,7 +55,7 @@ def test_dc_ign_trains_on_groups_in_which_one_concept_changes():
 
 
 def test_compare_goes_on_after_a_stop_and_writes_three_tables(bars_folder, tmp_path, capsys, monkeypatch):
-    arguments = ["compare", bars_folder, "--out", tmp_path, "--seeds", 2, "--method", "conditional-vae", "--steps", 60]
+    arguments = ["compare", bars_folder, "--out", tmp_path, "--seeds", 2, "--method", "beta-vae", "--steps", 60]
     record, records = loop._Journal.record, []
 
     def stop_in_the_second_run(journal, losses):
@@ -70,10 +70,12 @@ def test_compare_goes_on_after_a_stop_and_writes_three_tables(bars_folder, tmp_p
     assert command(*arguments) is None
     assert records == [50, 10, 50, 10]
 
-    runs = (tmp_path / f"conditional-vae-{seed}" for seed in (0, 1))
+    runs = (tmp_path / f"beta-vae-{seed}" for seed in (0, 1))
     mic = pd.Series([json.loads((run / "metrics.json").read_text())["mic"] for run in runs])
-    assert f"| conditional-vae | {mic.mean():.1f} ± {mic.std():.1f} |" in capsys.readouterr().out
-    assert rf"conditional-vae & {mic.mean():.1f} $\pm$ {mic.std():.1f} &" in (tmp_path / "comparison.tex").read_text()
+    printed = capsys.readouterr().out
+    assert f"| beta-vae | {mic.mean():.1f} ± {mic.std():.1f} |" in printed
+    assert "beta-vae: latents were matched" in printed
+    assert rf"beta-vae & {mic.mean():.1f} $\pm$ {mic.std():.1f} &" in (tmp_path / "comparison.tex").read_text()
     assert pd.read_csv(tmp_path / "comparison.csv")["mic_deviation"].tolist() == pytest.approx([mic.std()])
     assert "other settings" in command(*arguments[:-1], 70)
     assert "other data" in command(*arguments, "--concepts", "cause,other")

@@ -1,6 +1,6 @@
 """What the baselines share: no graph, and a concept is one latent, chosen and scaled after training."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import networkx as nx
 import torch
@@ -31,7 +31,6 @@ class Baseline(BackboneModel):
     """`Latents.z` `[B,code_size,1]` is the code: the decoder's inputs, then any latents above them.
     `Latents.extra` has only a natural picture's local latents."""
 
-    unsupervised: ClassVar[bool] = False
     place: Tensor  # [n]: each concept's latent
     centre: Tensor  # [n]: a latent is centre + scale · the standardised label
     scale: Tensor

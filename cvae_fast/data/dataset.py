@@ -34,13 +34,15 @@ class Split:
         """At most `count` rows, always the same ones, spread at random."""
         return self.take(self._shuffled()[:count].sort().values)
 
-    def best_labelled(self, count: int) -> tuple[Tensor, Tensor]:
-        """The same, taking rows with more labels first."""
+    def best_labelled(self, count: int) -> Tensor:
+        """The numbers of at most `count` rows: those with the most labels, and otherwise at random."""
         rows = self._shuffled()
-        return self.take(rows[self.labels[rows].isnan().sum(1).argsort(stable=True)][:count].sort().values)
+        return rows[self.labels[rows].isnan().sum(1).argsort(stable=True)][:count].sort().values
 
-    def chunks(self) -> Iterator[Tensor]:
-        for chunk in self.images.split(max(1, _BYTES_PER_CHUNK // self.images[0].numel())):
+    def chunks(self, rows: Tensor | None = None) -> Iterator[Tensor]:
+        """The pictures in `rows`, by default all, a few at a time."""
+        size = max(1, _BYTES_PER_CHUNK // self.images[0].numel())
+        for chunk in self.images.split(size) if rows is None else (self.images[part] for part in rows.split(size)):
             yield chunk
             self.release()
 

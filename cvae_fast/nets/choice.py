@@ -12,7 +12,7 @@ from cvae_fast.data.images import as_floats
 Networks = Literal["auto", "scene", "natural"]
 
 _SCENE_SHARE = 0.2
-_ROWS, _PIXELS, _SIDE, _EDGES = 2048, 1 << 26, 24, 256
+_ROWS, _SIDE, _EDGES = 2048, 24, 256
 _STEPS, _BATCH = 400, 64
 
 
@@ -25,14 +25,13 @@ def explained_share(split: Split) -> float:
 
     Edges, because a label may set a photograph's brightness, and an unlabelled colour may fill a scene's ground.
     """
-    images, labels = split.best_labelled(min(_ROWS, _PIXELS // split.images[0].numel()))
-    labelled = ~labels.isnan().all(1)
-    edges = torch.cat([_edges(as_floats(chunk)) for chunk in images[labelled].split(64)])
+    labelled = split.best_labelled(min(_ROWS, int((~split.labels.isnan().all(1)).sum())))
+    edges = torch.cat([_edges(as_floats(chunk)) for chunk in split.chunks(labelled)])
     if not edges.numel() or not (variance := edges.var(0)).any():
         return 1
     # Drawn in proportion to their variance and then standardised, a few edges stand for all.
     targets = _standardised(edges[:, variance.multinomial(_EDGES, replacement=True)])
-    inputs, rows = _standardised(labels[labelled]), torch.randperm(len(targets))
+    inputs, rows = _standardised(split.labels[labelled]), torch.randperm(len(targets))
     held_out, fitted = rows.tensor_split([len(rows) // 4])
     network = nn.Sequential(
         nn.Linear(inputs.shape[1], 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, _EDGES)
