@@ -16,14 +16,11 @@ from cvae_fast.discovery.regression import Mechanism
 from cvae_fast.errors import InputError
 from cvae_fast.graph import Graph
 from cvae_fast.interventions import retoned
-from cvae_fast.losses import ramp
 from cvae_fast.nets.choice import Networks, choose_networks
 
 _STEPS, _EPOCHS = 4000, 3
 _CALIBRATION_PIXELS = 1 << 24
-_LOCAL_CHANNELS = 8
-_LOCAL_STARTS = 0.1  # as a share of training
-_NO_LOCAL_ONE_IN = 4
+_SCENE_EXTRA, _NATURAL_EXTRA = 16, 128
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,6 @@ class Architecture:
     patches: list[int]  # those that a scene's decoder draws
     d: int  # latents for each concept
     extra: int  # latents for what the labels do not describe
-    local: int  # further ones for each cell of a natural picture
     mechanism: Mechanism
 
 
@@ -54,10 +50,9 @@ class BackboneModel(ConceptModel):
         super().__init__(graph, architecture.image_shape)
         self.architecture, shape, extra = architecture, architecture.image_shape, architecture.extra
         self.concept_latents = size = len(graph) * architecture.d
-        self.extra_latents = extra + architecture.local * math.prod(nets.CellGrid(shape).coarse)
         natural = architecture.networks == "natural"
         self.encoder: nets.Encoder = (
-            nets.NaturalEncoder(shape, size, extra, architecture.local)
+            nets.NaturalEncoder(shape, size, extra)
             if natural and encoder is None
             else nets.ModuleEncoder(nets.SceneFeatures(shape) if encoder is None else encoder, shape, size, extra)
         )
@@ -65,7 +60,7 @@ class BackboneModel(ConceptModel):
         if decoder is not None:
             self.decoder = nets.ModuleDecoder(decoder, shape, size + extra)
         elif natural:
-            self.decoder = nets.NaturalDecoder(shape, size, extra, architecture.local)
+            self.decoder = nets.NaturalDecoder(shape, size, extra)
         elif self.guards_effects:
             self.decoder = nets.GatedPatchDecoder(shape, size, extra, architecture.patches)
         else:
@@ -85,9 +80,8 @@ class BackboneModel(ConceptModel):
             raise InputError("all the training images are the same")
         networks = choose_networks(split) if options.networks == "auto" else options.networks
         natural = networks == "natural" and options.decoder is None
-        extra = (32 if natural else 16) if options.extra is None else options.extra
-        local = _LOCAL_CHANNELS if natural and extra and options.encoder is None else 0
-        architecture = Architecture(shape, networks, patches, options.d or 1, extra, local, options.mechanism)
+        extra = (_NATURAL_EXTRA if natural else _SCENE_EXTRA) if options.extra is None else options.extra
+        architecture = Architecture(shape, networks, patches, options.d or 1, extra, options.mechanism)
         model = cls(graph, architecture, options.encoder, options.decoder).cpu()
         model.units.calibrate(split.labels)
         sample = as_floats(split.sample(min(1024, _CALIBRATION_PIXELS // math.prod(shape)))[0])
@@ -108,16 +102,6 @@ class BackboneModel(ConceptModel):
     @abstractmethod
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Those beside the encoder's and the decoder's."""
-
-    def extras_in_use(self, rows: int, progress: Tensor) -> Tensor:
-        """`[rows,extra_latents]`, in 0..1. Local latents come later, and some rows go without. Otherwise they
-        would take over from the others, which are all that a new sample has."""
-        is_local = torch.arange(self.extra_latents, device=progress.device) >= self.architecture.extra
-        has_local = torch.arange(1, rows + 1, device=progress.device)[:, None] % _NO_LOCAL_ONE_IN > 0
-        return torch.where(is_local, has_local * ramp(progress, _LOCAL_STARTS), 1)
-
-    def with_no_local_detail(self, extra: Tensor) -> Tensor:
-        return nn.functional.pad(extra, (0, self.extra_latents - self.architecture.extra))
 
     @torch.no_grad()
     def latents_of(self, split: Split, count: int) -> tuple[Latents, Tensor]:

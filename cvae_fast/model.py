@@ -63,11 +63,11 @@ class CausalVAE(BackboneModel):
 
     @property
     def noise_size(self) -> int:
-        return 2 * self.concept_latents + self.extra_latents + 2 * len(self.concepts)
+        return 2 * self.concept_latents + self.architecture.extra + 2 * len(self.concepts)
 
     def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        n, d = len(self.concepts), self.architecture.d
-        eps_noise, extra_noise, gate_noise, do_noise = noise.split([n * d, self.extra_latents, n * d, 2 * n], dim=1)
+        n, d, extras = len(self.concepts), self.architecture.d, self.architecture.extra
+        eps_noise, extra_noise, gate_noise, do_noise = noise.split([n * d, extras, n * d, 2 * n], dim=1)
         u = self.units.standardise(labels)
         known, centre = ~u.isnan()[..., None], u.nan_to_num()[..., None]
 
@@ -82,9 +82,7 @@ class CausalVAE(BackboneModel):
         # still do not steer the concept, or it would become whatever code redraws the picture best.
         read = torch.where(known, z - z.mean(2, keepdim=True) + centre, z.detach())
         extra_mean, extra_log_deviation = self.encoder.extras(features, read.flatten(1))
-        in_use = self.extras_in_use(len(images), progress)
-        if self.architecture.networks == "scene":
-            in_use = in_use * ramp(progress, _EXTRAS_START)
+        in_use = ramp(progress, _EXTRAS_START) if self.architecture.networks == "scene" else 1
         extra = in_use * (extra_mean + extra_log_deviation.exp() * extra_noise)
         terms = self.decoder.losses(torch.cat([read.flatten(1), extra], 1), images, gate_noise, progress)
 
@@ -131,7 +129,7 @@ class CausalVAE(BackboneModel):
         ]
 
     def finish(self, split: Split) -> None:
-        self.extra_mixture.fit(self.latents_of(split, Mixture.MOST_POINTS)[0].extra[:, : self.architecture.extra])
+        self.extra_mixture.fit(self.latents_of(split, Mixture.MOST_POINTS)[0].extra)
 
     def infer(self, images: Tensor) -> Latents:
         features = self.encoder(images)
@@ -146,7 +144,7 @@ class CausalVAE(BackboneModel):
 
     def generate(self, chosen: Tensor, values: Tensor, generator: torch.Generator | None) -> Latents:
         uniform = torch.rand(values.shape, generator=generator).to(values.device)
-        extra = self.with_no_local_detail(self.extra_mixture.sample(len(values), generator))
+        extra = self.extra_mixture.sample(len(values), generator)
         return Latents(self.mechanisms.sample(uniform, chosen, self.units.standardise(values)), extra)
 
 

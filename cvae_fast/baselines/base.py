@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import networkx as nx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cvae_fast.backbone import BackboneModel
 from cvae_fast.concept_model import GraphLearner, Latents, Options
@@ -29,7 +29,7 @@ class Gaussian(NamedTuple):
 
 class Baseline(BackboneModel):
     """`Latents.z` `[B,code_size,1]` is the code: the decoder's inputs, then any latents above them.
-    `Latents.extra` has only a natural picture's local latents."""
+    `Latents.extra` is empty."""
 
     place: Tensor  # [n]: each concept's latent
     centre: Tensor  # [n]: a latent is centre + scale · the standardised label
@@ -57,7 +57,7 @@ class Baseline(BackboneModel):
 
     @property
     def noise_size(self) -> int:
-        return self.concept_latents + self.extra_latents
+        return self.code_size
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         own = [x for name, x in self.named_parameters() if not name.startswith(("encoder.", "decoder."))]
@@ -69,14 +69,11 @@ class Baseline(BackboneModel):
         extra, log_deviation = self.encoder.extras(features, mean)
         return Gaussian(torch.cat([mean, extra], 1), torch.cat([log_deviation_of(spread), log_deviation], 1))
 
-    def in_use(self, rows: int, progress: Tensor) -> Tensor:
-        return nn.functional.pad(self.extras_in_use(rows, progress), (self.concept_latents, 0), value=1)
-
     def reconstruction(self, inputs: Tensor, images: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        return self.decoder.losses(self.in_use(len(images), progress) * inputs, images, inputs[:, :0], progress)
+        return self.decoder.losses(inputs, images, inputs[:, :0], progress)
 
-    def latents_from(self, inputs: Tensor) -> Latents:
-        return Latents(inputs[:, : self.decoded_size, None], inputs[:, self.decoded_size :])
+    def latents_from(self, code: Tensor) -> Latents:
+        return Latents(code[..., None], code[:, :0])
 
     def infer(self, images: Tensor) -> Latents:
         return self.latents_from(self.posterior(self.encoder(images)).mean)
@@ -114,8 +111,7 @@ class Baseline(BackboneModel):
 
     def generate(self, chosen: Tensor, values: Tensor, generator: torch.Generator | None) -> Latents:
         noise = torch.randn(len(values), self.code_size, generator=generator).to(values.device)
-        latents = Latents(self.prior_sample(noise)[..., None], self.with_no_local_detail(noise[:, :0]))
-        return self.intervene(latents, chosen, values)
+        return self.intervene(self.latents_from(self.prior_sample(noise)), chosen, values)
 
 
 def best_assignment(code: Tensor, labels: Tensor) -> Tensor:

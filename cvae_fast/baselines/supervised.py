@@ -38,9 +38,7 @@ class ConditionalVAE(_Supervised):
         given = torch.where(known, u, q_labels.sample(noise[:, :n]))
         q = Gaussian(*self.encoder.extras(features, given))
         terms = self.reconstruction(torch.cat([given, q.sample(noise[:, n:])], 1), images, progress)
-        kl = mean_total(self.extras_in_use(len(images), progress) * kl_to_standard(*q)) + mean_total(
-            ~known * kl_to_standard(*q_labels)
-        )
+        kl = mean_total(kl_to_standard(*q)) + mean_total(~known * kl_to_standard(*q_labels))
         label = mean_total(known * gaussian_loss(mean - u, q_labels.log_deviation))
         return terms | {"kl": kl, "label": SUPERVISION * label}
 
@@ -83,7 +81,7 @@ class InverseGraphicsNetwork(_Supervised):
         z, together = q.sample(noise[:, : -n - 1]), (first[:, None] == first).float()
         centres = (together @ z / together.sum(1, keepdim=True)).detach().float()
         terms = self.reconstruction(torch.where(active, z, centres), images, progress)
-        terms["kl"] = mean_total(self.in_use(len(images), progress) * kl_to_standard(*q))
+        terms["kl"] = mean_total(kl_to_standard(*q))
         return terms | {"invariance": _INVARIANCE * mean_total(~active * (z - centres).square() / 2)}
 
     def _groups(

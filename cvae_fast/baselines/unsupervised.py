@@ -24,7 +24,7 @@ class BetaVAE(Baseline):
 
     def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
         q = self.posterior(self.encoder(images))
-        kl = mean_total(self.in_use(len(images), progress) * kl_to_standard(*q))
+        kl = mean_total(kl_to_standard(*q))
         return self.reconstruction(q.sample(noise), images, progress) | {"kl": _BETA * kl}
 
 
@@ -45,7 +45,7 @@ class UnsupervisedCausalVAE(Baseline):
         q, h = self.posterior(self.encoder(images)), self.causal.acyclicity()
         terms = self.reconstruction(self._solved(q.sample(noise)), images, progress)
         return terms | {
-            "kl": mean_total(self.in_use(len(images), progress) * kl_to_standard(*q)),
+            "kl": mean_total(kl_to_standard(*q)),
             "acyclicity": 3 * h + h * h / 2,
         }
 
@@ -90,20 +90,13 @@ class LadderVAE(Baseline):
     def code_size(self) -> int:
         return sum(self._sizes)
 
-    @property
-    def noise_size(self) -> int:
-        return super().noise_size + sum(self._sizes[1:])
-
     def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        evidence, local = self._climb(images)
-        code, kl = self._descend(evidence, noise[:, : self.code_size])
-        inputs = torch.cat([code[:, : self.decoded_size], local.sample(noise[:, self.code_size :])], 1)
-        kl = kl + mean_total(self.in_use(len(images), progress)[:, self.decoded_size :] * kl_to_standard(*local))
-        return self.reconstruction(inputs, images, progress) | {"kl": (progress / _WARM_UP).clamp(max=1) * kl}
+        code, kl = self._descend(self._climb(images), noise)
+        terms = self.reconstruction(code[:, : self.decoded_size], images, progress)
+        return terms | {"kl": (progress / _WARM_UP).clamp(max=1) * kl}
 
     def infer(self, images: Tensor) -> Latents:
-        evidence, local = self._climb(images)
-        return Latents(self._descend(evidence, images.new_zeros(len(images), self.code_size))[0][..., None], local.mean)
+        return self.latents_from(self._descend(self._climb(images), images.new_zeros(len(images), self.code_size))[0])
 
     def prior_sample(self, noise: Tensor) -> Tensor:
         layers = list(noise.split(self._sizes, 1))
@@ -119,16 +112,14 @@ class LadderVAE(Baseline):
             after[level] = after[level] + shift * ~held[level]
         return torch.cat(after, 1)
 
-    def _climb(self, images: Tensor) -> tuple[list[Gaussian], Gaussian]:
-        """What the picture alone says of each layer, from the bottom; and of the local latents."""
+    def _climb(self, images: Tensor) -> list[Gaussian]:
+        """What the picture alone says of each layer, from the bottom."""
         features = self.encoder(images)
-        q, hidden = self.posterior(features), features.summary
-        lowest, local = map(Gaussian._make, zip(*(x.tensor_split([self.decoded_size], 1) for x in q), strict=True))
-        evidence = [lowest]
+        evidence, hidden = [self.posterior(features)], features.summary
         for up, head in zip(self.up, self.evidence, strict=True):
             hidden = up(hidden)
             evidence.append(_gaussian(head(hidden)))
-        return evidence, local
+        return evidence
 
     def _descend(self, evidence: list[Gaussian], noise: Tensor) -> tuple[Tensor, Tensor]:
         """The code, and its KL."""

@@ -2,11 +2,10 @@
 
 from cvae_fast.nets.decoder import Decoder, ModuleDecoder
 from cvae_fast.nets.encoder import Encoder, Features, ModuleEncoder, SceneFeatures
-from cvae_fast.nets.natural import CellGrid, NaturalDecoder, NaturalEncoder
+from cvae_fast.nets.natural import NaturalDecoder, NaturalEncoder
 from cvae_fast.nets.patches import GatedPatchDecoder, PatchDecoder, PatchGrid
 
 __all__ = [
-    "CellGrid",
     "Decoder",
     "Encoder",
     "Features",

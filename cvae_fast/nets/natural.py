@@ -22,7 +22,7 @@ _SQUARED_WEIGHT, _ABSOLUTE_WEIGHT = 48.0, 12.0
 _FULL_WEIGHT_PIXELS = 1024  # beyond, neighbours say much the same, and would drown the other terms
 
 
-class CellGrid:
+class _CellGrid:
     """A fine grid of at most 16 × 16 cells over the picture, and a coarse one of half that."""
 
     def __init__(self, image_shape: ImageShape) -> None:
@@ -65,19 +65,21 @@ def _groups(module: nn.Module) -> list[dict[str, Any]]:
 
 
 class NaturalEncoder(Encoder):
-    """The extra latents are `extra` for the whole picture, and then `local` for each coarse cell."""
+    """The extra latents concern the whole picture. Latents for each cell would redraw it more sharply, but they
+    would also hold a smile or a beard, which an intervention could then not change."""
 
     average: Tensor
     contrast: Tensor
 
-    def __init__(self, image_shape: ImageShape, concept_latents: int, extra: int, local: int) -> None:
+    def __init__(self, image_shape: ImageShape, concept_latents: int, extra: int) -> None:
         super().__init__(_WIDTH, concept_latents)
-        self.grid, self._local = CellGrid(image_shape), local
+        self.grid = _CellGrid(image_shape)
         quarter = math.prod(math.ceil(size / 2) for size in self.grid.coarse)
         self.register_buffer("average", torch.zeros(()))
         self.register_buffer("contrast", torch.ones(()))
         self.fine = nn.Conv2d(self.grid.channels, _FINE, self.grid.side + 2, self.grid.side, padding=1)
         self.coarse = _convolution(_FINE, _COARSE, stride=2)
+        self.shortcut = nn.Conv2d(self.grid.channels, _COARSE, 2 * self.grid.side, 2 * self.grid.side)
         # Concepts are read from what is pooled over the picture, and from what is at each place.
         self.pooled = nn.Linear(2 * (self.grid.channels + _FINE + _COARSE), _WIDTH)
         self.placed = nn.Sequential(
@@ -86,9 +88,8 @@ class NaturalEncoder(Encoder):
         self.top = nn.Sequential(nn.SiLU(), nn.Linear(_WIDTH, _WIDTH), nn.SiLU())
         self.modulation = _Modulation(concept_latents, [_COARSE, _COARSE])
         self.residual, self.down = _convolution(_COARSE, _COARSE), _convolution(_COARSE, _COARSE, stride=2)
-        self.extra_head, self.local_head = Head(_COARSE * quarter, extra), Head(_COARSE, local)
-        for head in (self.extra_head, self.local_head):
-            head.weight.data.mul_(10)
+        self.extra_head = Head(_COARSE * quarter, extra)
+        self.extra_head.weight.data.mul_(10)
 
     def calibrate(self, images: Tensor) -> None:
         self.average.copy_(images.mean())
@@ -96,11 +97,12 @@ class NaturalEncoder(Encoder):
 
     def forward(self, images: Tensor) -> Features:
         centred = (images - self.average).div_(self.contrast)
-        fine = silu(_channels_last(self.fine(pad(centred, self.grid.padding) if any(self.grid.padding) else centred)))
+        padded = pad(centred, self.grid.padding) if any(self.grid.padding) else centred
+        fine = silu(_channels_last(self.fine(padded)))
         maps = self.coarse(fine)
         coarse = silu(maps)
         pools = [pool for x in (centred, fine, coarse) for pool in (3 * x.mean((2, 3)), _largest(x))]
-        return Features(self.top(self.pooled(torch.cat(pools, 1)) + self.placed(coarse)), maps)
+        return Features(self.top(self.pooled(torch.cat(pools, 1)) + self.placed(coarse)), maps + self.shortcut(padded))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return _groups(self)
@@ -108,12 +110,9 @@ class NaturalEncoder(Encoder):
     def _extras(self, features: Features, z: Tensor) -> tuple[Tensor, Tensor]:
         assert features.maps is not None
         first, second = self.modulation(z)
-        x = silu(_modulated(features.maps, first))
-        x = x + silu(_modulated(self.residual(x), second))
-        whole, cells = self.extra_head(silu(self.down(x)).flatten(1)), self.local_head(x.movedim(1, 3).flatten(0, 2))
-        size = self._local * math.prod(self.grid.coarse)
-        mean, spread = (torch.cat([a, b.reshape(len(x), size)], 1) for a, b in zip(whole, cells, strict=True))
-        return mean, spread
+        x = _modulated(features.maps, first)
+        x = x + silu(_modulated(self.residual(silu(x)), second))
+        return self.extra_head(silu(self.down(x)).flatten(1))
 
 
 def _largest(x: Tensor) -> Tensor:
@@ -122,17 +121,15 @@ def _largest(x: Tensor) -> Tensor:
 
 
 class NaturalDecoder(Decoder):
-    def __init__(self, image_shape: ImageShape, concept_latents: int, extra: int, local: int) -> None:
+    def __init__(self, image_shape: ImageShape, concept_latents: int, extra: int) -> None:
         super().__init__()
-        self.grid = grid = CellGrid(image_shape)
-        self._sizes, self._local = [concept_latents, extra, local * math.prod(grid.coarse)], local
-        self._weight = min(1, _FULL_WEIGHT_PIXELS / math.prod(image_shape)) ** 0.5
+        self.grid = grid = _CellGrid(image_shape)
+        self._concept_latents, latents, cells = concept_latents, concept_latents + extra, math.prod(grid.coarse)
+        self._weight = min(1, _FULL_WEIGHT_PIXELS / math.prod(image_shape)) ** 0.25
         self.modulation = _Modulation(concept_latents, [_COARSE, _COARSE, _FINE, grid.channels])
-        self.layout = nn.Sequential(
-            nn.Linear(concept_latents + extra, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _FINE * math.prod(grid.coarse))
-        )
-        self.coarse, self.residual = _convolution(_FINE + local, _COARSE), _convolution(_COARSE, _COARSE)
-        self.up = nn.Sequential(nn.Conv2d(_COARSE, 4 * _FINE, 1), nn.PixelShuffle(2), nn.SiLU())
+        self.layout = nn.Sequential(nn.Linear(latents, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _FINE * cells))
+        self.coarse, self.residual = _convolution(_FINE, _COARSE), _convolution(_COARSE, _COARSE)
+        self.up = nn.Sequential(nn.Conv2d(_COARSE, 4 * _FINE, 1), nn.PixelShuffle(2))
         self.fine = _convolution(_FINE, _FINE)
         self.pixels = nn.Conv2d(_FINE, grid.channels * grid.side**2, 3 if grid.side <= 4 else 1, padding="same")
 
@@ -157,13 +154,11 @@ class NaturalDecoder(Decoder):
         return _groups(self)
 
     def _picture(self, latents: Tensor) -> Tensor:
-        grid, (z, extra, local) = self.grid, latents.split(self._sizes, 1)
-        first, second, third, tone = self.modulation(z)
-        layout = self.layout(torch.cat([z, extra], 1)).unflatten(1, (*grid.coarse, _FINE))
-        cells = torch.cat([layout, local.reshape(*layout.shape[:3], self._local).to(layout.dtype)], 3)
-        x = silu(_modulated(self.coarse(cells.movedim(3, 1)), first))
-        x = x + silu(_modulated(self.residual(x), second))
-        x = silu(_modulated(self.fine(self.up(x)), third))
+        grid, (first, second, third, tone) = self.grid, self.modulation(latents[:, : self._concept_latents])
+        cells = self.layout(latents).unflatten(1, (*grid.coarse, _FINE))
+        x = _modulated(self.coarse(cells.movedim(3, 1)), first)
+        x = self.up(x + silu(_modulated(self.residual(silu(x)), second)))
+        x = x + silu(_modulated(self.fine(silu(x)), third))
         shades = nn.functional.pixel_shuffle(self.pixels(x).contiguous(), grid.side).float().sigmoid()
         scale, shift = tone.chunk(2, 1)
         return torch.addcmul(0.1 * shift, shades, 1 + scale)[..., : grid.height, : grid.width]
