@@ -22,11 +22,11 @@ UNSUPERVISED = ["beta-vae", "ladder-vae", "causalvae-unsup"]
 
 @pytest.mark.parametrize("method", [*UNSUPERVISED, "dc-ign", "conditional-vae", "causalvae-paper"])
 def test_each_learns_the_pictures_and_obeys_the_interface(method, tmp_path):
-    trained = cf.fit(DATA, out=tmp_path / "run", method=method, steps=300)
+    trained = cf.fit(DATA, out=tmp_path / "run", method=method, steps=1000 if method == "dc-ign" else 300)
     model = cf.load(tmp_path / "run")
     assert torch.equal(model.encode(IMAGES), trained.encode(IMAGES))
     average = (IMAGES / 255).mean(0).expand_as(IMAGES)
-    assert cf.metrics.psnr(model.reconstruct(IMAGES), IMAGES / 255) > cf.metrics.psnr(average, IMAGES / 255) + 3
+    assert cf.metrics.psnr(model.reconstruct(IMAGES), IMAGES / 255) > cf.metrics.psnr(average, IMAGES / 255) + 5
     assert torch.corrcoef(torch.stack([model.encode(IMAGES)[:, 2], torch.tensor(VALUES["other"])]))[0, 1] > 0.5
     longer, shorter = (model.counterfactual(IMAGES, {"other": value}).images[..., 16:, :] for value in (12, 4))
     assert longer.mean() > shorter.mean()
