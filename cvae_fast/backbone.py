@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -21,6 +22,7 @@ from cvae_fast.nets.choice import Networks, choose_networks
 _STEPS, _EPOCHS = 4000, 3
 _CALIBRATION_PIXELS = 1 << 24
 _SCENE_EXTRA, _NATURAL_EXTRA = 16, 128
+_DETAIL_ROWS = 500
 
 
 @dataclass(frozen=True)
@@ -104,16 +106,33 @@ class BackboneModel(ConceptModel):
         """Those beside the encoder's and the decoder's."""
 
     @torch.no_grad()
+    def finish(self, split: Split) -> None:
+        if isinstance(self.decoder, nets.NaturalDecoder):
+            images = self._pictures(split, split.best_labelled(_DETAIL_ROWS))
+            self.decoder.detail.fit(x - self.draw(self.infer(x)) for x in images)
+
+    @torch.no_grad()
     def latents_of(self, split: Split, count: int) -> tuple[Latents, Tensor]:
         """For up to `count` pictures, the labelled ones first; and their labels."""
         rows = split.best_labelled(count)
-        parts = (self.infer(x) for chunk in split.chunks(rows) for x in self._chunks(chunk))
+        parts = map(self.infer, self._pictures(split, rows))
         return Latents(*map(torch.cat, zip(*parts, strict=True))), split.labels[rows]
 
+    def redraw(self, images: Tensor) -> Tensor:
+        drawing = super().redraw(images)
+        if not isinstance(self.decoder, nets.NaturalDecoder):
+            return drawing
+        return (drawing + self.decoder.detail(images - drawing)).clamp_(0, 1)
+
     def keep_detail(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        if self.architecture.networks == "natural":
+        if isinstance(self.decoder, nets.NaturalDecoder):
             images, before = retoned(images, before, after)
+            detail = self.decoder.detail(images - before)
+            before, after = before + detail, after + detail
         return super().keep_detail(images, before, after)
 
     def draw(self, latents: Latents) -> Tensor:
         return self.decoder(torch.cat([latents.z.flatten(1), latents.extra], 1))
+
+    def _pictures(self, split: Split, rows: Tensor) -> Iterator[Tensor]:
+        return (x for chunk in split.chunks(rows) for x in self._chunks(chunk))

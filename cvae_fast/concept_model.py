@@ -78,7 +78,7 @@ class ConceptModel(nn.Module, ABC):
         batch = as_batch(images, self.image_shape)
         drawn = torch.empty(batch.shape)
         for part, x in zip(drawn.split(self._chunk_size), self._chunks(batch), strict=True):
-            part.copy_(self.draw(self.infer(x)))
+            part.copy_(self.redraw(x))
         return drawn
 
     @torch.no_grad()
@@ -121,7 +121,11 @@ class ConceptModel(nn.Module, ABC):
     def finish(self, split: Split) -> None:
         """Whatever is left to do after the last training step."""
 
+    def redraw(self, images: Tensor) -> Tensor:
+        return self.draw(self.infer(images))
+
     def keep_detail(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        """The counterfactual picture, from the given one and its drawings before and after the intervention."""
         return with_own_detail(images, before, after)
 
     @property

@@ -129,6 +129,7 @@ class CausalVAE(BackboneModel):
         ]
 
     def finish(self, split: Split) -> None:
+        super().finish(split)
         self.extra_mixture.fit(self.latents_of(split, Mixture.MOST_POINTS)[0].extra)
 
     def infer(self, images: Tensor) -> Latents:

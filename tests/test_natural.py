@@ -8,6 +8,7 @@ import cvae_fast as cf
 from cvae_fast.interventions import retoned, with_own_detail
 from cvae_fast.mechanisms import Mechanisms
 from cvae_fast.mixture import Mixture
+from cvae_fast.nets.detail import DetailCode
 
 
 def clouds(count, seed=0):
@@ -43,6 +44,14 @@ def test_a_dimmed_picture_keeps_the_texture_that_its_drawing_lacks():
     images = drawing + 0.1 * torch.rand(drawing.shape, generator=torch.Generator().manual_seed(0))
     result = with_own_detail(*retoned(images, drawing, drawing / 2), drawing / 2)
     assert cf.metrics.error_ratio(result, images / 2, drawing / 2) < 0.01
+
+
+def test_the_detail_code_holds_what_residues_share_and_little_else():
+    patterns, noise = torch.randn(2, 300, 3, 8, 12, generator=torch.Generator().manual_seed(0))
+    tints, detail = patterns[..., :1, :1].expand_as(noise), DetailCode(3, 4)
+    detail.fit([tints + 0.1 * noise])
+    assert (detail(tints) - tints).abs().max() < 0.05
+    assert detail(noise).var() < 0.1
 
 
 def test_noise_shrinks_as_an_effect_nears_its_limit():

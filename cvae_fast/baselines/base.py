@@ -82,6 +82,10 @@ class Baseline(BackboneModel):
         return super().draw(latents._replace(z=latents.z[:, : self.decoded_size]))
 
     def finish(self, split: Split) -> None:
+        super().finish(split)
+        self.align(split)
+
+    def align(self, split: Split) -> None:
         """Gives each concept's latent the mean and deviation of its labels, on training pictures."""
         latents, labels = self.latents_of(split, _MATCHING_ROWS)
         code, labels = latents.z[..., 0].cpu(), self.units.standardise(labels.to(self.device)).cpu()

@@ -42,7 +42,7 @@ class ConditionalVAE(_Supervised):
         label = mean_total(known * gaussian_loss(mean - u, q_labels.log_deviation))
         return terms | {"kl": kl, "label": SUPERVISION * label}
 
-    def finish(self, split: Split) -> None:
+    def align(self, split: Split) -> None:
         """Its latents are in the standardised labels' units already."""
 
 

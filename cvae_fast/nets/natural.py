@@ -13,12 +13,13 @@ from torch.nn.functional import pad, silu
 
 from cvae_fast.data.images import ImageShape
 from cvae_fast.nets.decoder import Decoder
+from cvae_fast.nets.detail import DetailCode
 from cvae_fast.nets.encoder import Encoder, Features, Head
 
 _FINE, _COARSE, _WIDTH = 32, 64, 256  # channels on the two grids, and of dense layers
 _RATE, _WEIGHT_DECAY = 3e-3, 0.05
 # The absolute error keeps strokes from fading, which the squared one allows.
-_SQUARED_WEIGHT, _ABSOLUTE_WEIGHT = 48.0, 12.0
+_SQUARED_WEIGHT, _ABSOLUTE_WEIGHT = 48.0, 24.0
 _FULL_WEIGHT_PIXELS = 1024  # beyond, neighbours say much the same, and would drown the other terms
 
 
@@ -65,9 +66,6 @@ def _groups(module: nn.Module) -> list[dict[str, Any]]:
 
 
 class NaturalEncoder(Encoder):
-    """The extra latents concern the whole picture. Latents for each cell would redraw it more sharply, but they
-    would also hold a smile or a beard, which an intervention could then not change."""
-
     average: Tensor
     contrast: Tensor
 
@@ -126,12 +124,15 @@ class NaturalDecoder(Decoder):
         self.grid = grid = _CellGrid(image_shape)
         self._concept_latents, latents, cells = concept_latents, concept_latents + extra, math.prod(grid.coarse)
         self._weight = min(1, _FULL_WEIGHT_PIXELS / math.prod(image_shape)) ** 0.25
-        self.modulation = _Modulation(concept_latents, [_COARSE, _COARSE, _FINE, grid.channels])
+        self.modulation = _Modulation(concept_latents, [_COARSE, _COARSE, _FINE])
+        # Each colour's gain and offset are linear in the concepts, so they hold for mixtures that training never shows.
+        self.tone = Head(concept_latents, grid.channels)
         self.layout = nn.Sequential(nn.Linear(latents, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _FINE * cells))
         self.coarse, self.residual = _convolution(_FINE, _COARSE), _convolution(_COARSE, _COARSE)
         self.up = nn.Sequential(nn.Conv2d(_COARSE, 4 * _FINE, 1), nn.PixelShuffle(2))
         self.fine = _convolution(_FINE, _FINE)
         self.pixels = nn.Conv2d(_FINE, grid.channels * grid.side**2, 3 if grid.side <= 4 else 1, padding="same")
+        self.detail = DetailCode(grid.channels, 2 * grid.side)
 
     @torch.no_grad()
     def calibrate(self, images: Tensor) -> None:
@@ -154,11 +155,15 @@ class NaturalDecoder(Decoder):
         return _groups(self)
 
     def _picture(self, latents: Tensor) -> Tensor:
-        grid, (first, second, third, tone) = self.grid, self.modulation(latents[:, : self._concept_latents])
+        grid, z = self.grid, latents[:, : self._concept_latents]
+        first, second, third = self.modulation(z)
         cells = self.layout(latents).unflatten(1, (*grid.coarse, _FINE))
         x = _modulated(self.coarse(cells.movedim(3, 1)), first)
         x = self.up(x + silu(_modulated(self.residual(silu(x)), second)))
         x = x + silu(_modulated(self.fine(silu(x)), third))
         shades = nn.functional.pixel_shuffle(self.pixels(x).contiguous(), grid.side).float().sigmoid()
-        scale, shift = tone.chunk(2, 1)
+        # Stretched and nearly clipped, so that flat ink and flat ground are within reach.
+        shades = shades * 1.3 - 0.15
+        shades = shades.lerp(shades.clamp(0, 1), 0.9)
+        scale, shift = (x[..., None, None] for x in self.tone(z))
         return torch.addcmul(0.1 * shift, shades, 1 + scale)[..., : grid.height, : grid.width]
