@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, silu
+from torch.nn.functional import l1_loss, mse_loss, pad, silu
 
 from cvae_fast.data.images import ImageShape
 from cvae_fast.nets.decoder import Decoder
@@ -114,7 +114,7 @@ class NaturalEncoder(Encoder):
 
 
 def _largest(x: Tensor) -> Tensor:
-    """Over each channel. The backward pass of `amax` is several times slower."""
+    """Over each channel. The backward pass of `amax` is slower."""
     return nn.functional.max_pool2d(x, x.shape[2:]).flatten(1) if x.requires_grad else x.amax((2, 3))
 
 
@@ -144,12 +144,9 @@ class NaturalDecoder(Decoder):
 
     def losses(self, latents: Tensor, images: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
         drawn = self._picture(latents)
-        squared, absolute = (
-            loss(drawn, images, reduction="sum") for loss in (nn.functional.mse_loss, nn.functional.l1_loss)
-        )
-        return {
-            "reconstruction": (_SQUARED_WEIGHT * squared + _ABSOLUTE_WEIGHT * absolute) * self._weight / len(images)
-        }
+        squared, absolute = mse_loss(drawn, images, reduction="sum"), l1_loss(drawn, images, reduction="sum")
+        total = _SQUARED_WEIGHT * squared + _ABSOLUTE_WEIGHT * absolute
+        return {"reconstruction": total * self._weight / len(images)}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return _groups(self)

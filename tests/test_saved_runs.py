@@ -1,0 +1,48 @@
+"""Runs in each released format still open, and give what they gave.
+
+A line of `saved_runs/format-N.jsonl` is one run: its config, its tensors, and its results. To keep the files small,
+a float tensor is only a shape, and its numbers are drawn from its name. Never edit a released file.
+"""
+
+import json
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import cvae_fast as cf
+from cvae_fast import checkpoint
+from tests.samples import draw_bars
+
+FOLDER = Path(__file__).with_name("saved_runs")
+RUNS = [json.loads(line) for file in sorted(FOLDER.iterdir()) for line in file.read_text().splitlines()]
+
+
+def drawn(name, shape):
+    numbers = np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape)
+    fan_in = shape[1] if ".weights." in name else math.prod(shape[1:])
+    return torch.tensor(numbers * (2 / max(1, fan_in)) ** 0.5, dtype=torch.float32)
+
+
+def results(run, folder):
+    tensors = {name: drawn(name, shape) for name, shape in run["shapes"].items()}
+    tensors |= {name: torch.tensor(values) for name, values in run["values"].items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(run["config"]))
+    model, images = cf.load(folder), draw_bars([[5, 5, 11]])
+    changed = model.counterfactual(images, {"cause": 12})
+    pictures = torch.cat([model.reconstruct(images), changed.images])[..., 3::8, 5::6]
+    return torch.cat([model.encode(images).flatten(), changed.values.flatten(), pictures.flatten()]).tolist()
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run['config']['format']}-{run['config']['method']}")
+def test_a_released_run_gives_the_same_results(run, tmp_path):
+    assert results(run, tmp_path) == pytest.approx(run["results"], abs=2e-3, rel=1e-3)
+
+
+def test_the_current_format_has_such_runs():
+    assert checkpoint.FORMAT in {run["config"]["format"] for run in RUNS}
