@@ -141,9 +141,9 @@ def concept_columns(table: pd.DataFrame, concepts: Sequence[str] | None) -> tupl
     table = chosen_columns(table, concepts)
 
     def identifies(position: int, column: "pd.Series[str]") -> bool:
-        counting = position == 0 and column.str.fullmatch(r"\d+").all() and (column.map(int).diff()[1:] == 1).all()
-        named = position == 0 and column.is_unique and column.str.contains(r"^[^\d+\-.,]").all()
-        return bool(counting or named or column.str.lower().str.endswith(SUFFIXES).all())
+        counting = position == 0 and all(map(str.isdecimal, column)) and (column.map(int).diff()[1:] == 1).all()
+        named = position == 0 and all(re.match(r"[^\d+\-.,]", cell) for cell in column) and column.is_unique
+        return bool(counting or named or all(cell.lower().endswith(SUFFIXES) for cell in column))
 
     left_out = [concepts is None and identifies(i, column) for i, (_, column) in enumerate(table.items())]
     return table.loc[:, [not out for out in left_out]], list(table.columns[left_out])

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -51,8 +52,9 @@ def parse_table(file: IO[bytes], path: str | Path) -> pd.DataFrame:
             if len(cells) > len(header)
         ]
     )
-    padded = [cells + [""] * (len(header) - len(cells)) for cells in body.values()]
-    table = pd.DataFrame(padded, index=pd.Index(list(body), name="line"), columns=header, dtype=object)
+    for cells in body.values():
+        cells += [""] * (len(header) - len(cells))
+    table = pd.DataFrame([*body.values()], index=pd.Index(list(body), name="line"), columns=header, dtype=object)
     return table.loc[:, [bool(name) or any(table.iloc[:, i]) for i, name in enumerate(header)]]
 
 
@@ -61,7 +63,7 @@ def _rows(text: str, delimiter: str, path: str | Path) -> dict[int, list[str]]:
     reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), {}
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = [*map(str.strip, row)]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -87,9 +89,10 @@ def numbers_of(table: pd.DataFrame) -> NDArray[np.float64]:
     """`[N,n]`, with NaN where a value is unknown. Raises one error for all the cells that are not numbers."""
     columns, problems = np.empty(table.shape), []
     for i, (name, column) in enumerate(table.items()):
-        if pd.api.types.is_numeric_dtype(column):
-            columns[:, i] = column.to_numpy(dtype=np.float64, na_value=np.nan)
-            continue
+        with suppress(ValueError, TypeError):  # most columns are plain numbers
+            if column.dtype.kind not in "mM":
+                columns[:, i] = pd.to_numeric(column).to_numpy(dtype=np.float64, na_value=np.nan)
+                continue
         # Labels repeat, so each distinct cell is read once.
         codes, distinct = pd.factorize(column.astype(object).fillna(""))
         text = pd.Series(distinct, dtype=object).astype(str).str.strip().str.lower()
