@@ -103,11 +103,11 @@ class Output {
 // Calls body(first_sample, samples, is_first) for each tile of the batch. An empty batch is one empty tile,
 // so that sums over it are still written.
 template <class Body>
-void for_tiles(Range batch, Index width, Body body) {
+void for_tiles(Range batch, Index width, Body body, Index few = 3) {
   Index first = batch.begin;
   do {
     // A few samples go one at a time, which turns the vectors to run along the features.
-    const Index left = batch.end - first, samples = lesser(left <= 3 ? 1 : width, left);
+    const Index left = batch.end - first, samples = lesser(left <= few ? 1 : width, left);
     body(first, samples, first == batch.begin);
     first += samples;
   } while (first < batch.end);

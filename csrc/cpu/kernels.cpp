@@ -19,6 +19,11 @@ struct Graph {
   Array<T> batch(const void* data, Index width) const { return slice(data, p.batch * p.n * width); }
   Input<T> input(const void* data, Index size) const { return {slice(data, size), size}; }
   Output<T> output(void* data, Index size) const { return {slice(data, size), size}; }
+  // The caller's own 16-bit w1 or its gradient, passed off as T so that it is not widened, if mixing streams it.
+  Array<T> w1(const void* data) const {
+    const Array<T> own = slice(data, MixSizes(p).w1);
+    return streams_w1(p) ? Array<T>(own.wide()) : own;
+  }
 };
 
 template <class T>
@@ -29,7 +34,7 @@ void run(const Graph<T>& graph, const Forward& io, int threads) {
   T* saved = static_cast<T*>(io.saved) + graph.g * p.saved_per_graph();
   if (p.solve) solve_forward<T>(p, A, graph.batch(io.x, p.d), graph.batch(io.z, p.d), saved, threads);
   if (p.mix) {
-    const Input<T> w1 = graph.input(io.w1, sizes.w1), b1 = graph.input(io.b1, sizes.b1);
+    const Input<T> w1(graph.w1(io.w1), sizes.w1), b1 = graph.input(io.b1, sizes.b1);
     const Input<T> w2 = graph.input(io.w2, sizes.w2), b2 = graph.input(io.b2, sizes.b2);
     mix_forward<T>(p, {A, w1, b1, w2, b2}, graph.batch(p.solve ? io.z : io.x, p.d), graph.batch(io.y, p.d_out),
                    saved + p.hidden_offset(), threads);
@@ -48,9 +53,9 @@ void run(const Graph<T>& graph, const Backward& io, int threads) {
   const Array<T> z = graph.batch(io.z, p.d), grad_x = graph.batch(io.grad_x, p.d);
   T* saved = static_cast<T*>(const_cast<void*>(io.saved)) + graph.g * p.saved_per_graph();
   if (p.mix) {
-    const Input<T> A = graph.input(io.A, sizes.A), w1 = graph.input(io.w1, sizes.w1);
+    const Input<T> A = graph.input(io.A, sizes.A), w1(graph.w1(io.w1), sizes.w1);
     const Input<T> b1 = graph.input(io.b1, sizes.b1), w2 = graph.input(io.w2, sizes.w2);
-    const Output<T> grad_w1 = graph.output(io.grad_w1, sizes.w1), grad_b1 = graph.output(io.grad_b1, sizes.b1);
+    const Output<T> grad_w1(graph.w1(io.grad_w1), sizes.w1), grad_b1 = graph.output(io.grad_b1, sizes.b1);
     const Output<T> grad_w2 = graph.output(io.grad_w2, sizes.w2), grad_b2 = graph.output(io.grad_b2, sizes.b2);
     mix_backward<T>(p, {A, w1, b1, w2, nullptr}, z, graph.batch(io.grad_y, p.d_out), grad_x,
                     {grad_A, grad_w1, grad_b1, grad_w2, grad_b2}, saved + p.hidden_offset(), threads);

@@ -24,6 +24,12 @@ struct MixSizes {
   Index total() const { return A + w1 + b1 + w2 + b2; }
 };
 
+// A batch of one tile passes over paired weights once, so widening a whole copy of them would be most of the work.
+// MixWeights::w1 then points at the caller's 16-bit numbers.
+inline bool streams_w1(const Problem& p) {
+  return p.paired && p.batch <= 16 && (p.dtype == Dtype::bfloat16 || p.dtype == Dtype::float16);
+}
+
 inline double mix_work(const Problem& p) {
   constexpr Index kEluCost = 12;
   const double per_sample = p.n * (p.hidden * (p.inputs_per_concept() + p.d_out + kEluCost) + p.n * p.d);
@@ -139,12 +145,19 @@ class Mixer {
                    {}});
   }
 
+  // The block of w1 at `offset`, where it lies or widened into `room`.
+  const T* paired_w1(Index offset, T* room) const {
+    if (!streams_) return weights_.w1 + offset;
+    (Array<T>(weights_.w1, p_.dtype) + offset).read(room, block_);
+    return room;
+  }
+
   // A[j,i] w1[i,j] for `count` parents j from `first`. Masking the weights is cheaper than masking the samples.
   View<T> mask(Index i, Index first, Index count) {
     const Index block = block_;
     for (Index j = 0; j < count; ++j) {
-      const T strength = weights_.A[(first + j) * p_.n + i], *from = weights_.w1 + (i * p_.n + first + j) * block;
       T* to = masked_ + j * block;
+      const T strength = weights_.A[(first + j) * p_.n + i], *from = paired_w1((i * p_.n + first + j) * block, to);
       for_vectors<T>(block, [&](Index at, auto lanes) { store(to + at, strength * load(from + at, lanes), lanes); });
     }
     return rows_of<T>(masked_, p_.hidden);
@@ -167,6 +180,7 @@ class Mixer {
 
   void backward_paired(Index i, View<T> grad_pre, View<T> grad_inputs, MixWeights<T> sums, bool fresh) {
     const Index n = p_.n, d = p_.d, H = p_.hidden, block = block_;
+    Scratch<T> widened(streams_ ? block : 0);
     for (Index first = 0; first < n; first += chunk_parents_) {
       const Index count = lesser(chunk_parents_, n - first);
       if (grad_inputs.data) {
@@ -177,15 +191,17 @@ class Mixer {
       // The masked weights' gradient takes their place, and gives the gradients of both factors.
       multiply<T>({count * d, H, samples_, rows_of<T>(masked_, H), tile(z_).from(first * d, 0), grad_pre.t(), {}});
       for (Index j = first; j < first + count; ++j) {
-        const T strength = weights_.A[j * n + i], *w1 = weights_.w1 + (i * n + j) * block;
+        const Index offset = (i * n + j) * block;
+        const T strength = weights_.A[j * n + i], *w1 = paired_w1(offset, widened);
         const T* grad_masked = masked_ + (j - first) * block;
-        T* grad_w1 = sums.w1 + (i * n + j) * block;
+        T* grad_w1 = streams_ ? widened.get() : sums.w1 + offset;
         Vec<T> grad_strength{};
         for_vectors<T>(block, [&](Index at, auto lanes) {
           const Vec<T> grad = load(grad_masked + at, lanes);
           grad_strength += grad * load(w1 + at, lanes);
           store(grad_w1 + at, strength * grad + (fresh ? Vec<T>{} : load(grad_w1 + at, lanes)), lanes);
         });
+        if (streams_) (Array<T>(sums.w1, p_.dtype) + offset).write(grad_w1, block);
         sums.A[j * n + i] = sum<T>(grad_strength) + (fresh ? T{0} : sums.A[j * n + i]);
       }
     }
@@ -195,6 +211,7 @@ class Mixer {
   const MixWeights<const T> weights_;
   const Range concepts_;
   const Index block_, chunk_parents_;
+  const bool streams_ = streams_w1(p_);
   Index samples_ = 0;
   T* hidden_ = nullptr;
   Scratch<T> z_, own_hidden_, y_, summed_, parents_, masked_;
@@ -229,7 +246,8 @@ struct MixSplit {
   void run(int part, MixWeights<const T> weights, Body body) const {
     const Range batch = by_batch ? piece(p.batch, part, parts, grain) : Range{0, p.batch};
     Mixer<T> mixer(p, weights, by_batch ? Range{0, p.n} : piece(p.n, part, parts), width);
-    for_tiles(batch, width, [&](Index first, Index samples, bool is_first) { body(mixer, first, samples, is_first); });
+    const auto on_tile = [&](Index first, Index samples, bool is_first) { body(mixer, first, samples, is_first); };
+    streams_w1(p) ? for_tiles(batch, width, on_tile, 0) : for_tiles(batch, width, on_tile);
   }
 };
 
