@@ -74,6 +74,13 @@ def read_config(run: str | Path) -> dict[str, Any]:
     return config
 
 
+def read_scores(run: Path) -> dict[str, Any]:
+    try:
+        return json.loads((run / METRICS).read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise InputError(f"{run / METRICS} is damaged: {error}") from None
+
+
 def load(
     run: str | Path,
     device: str | torch.device = "cpu",

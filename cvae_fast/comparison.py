@@ -1,6 +1,5 @@
 """Several methods on one data set, over several seeds, as a table."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -41,8 +40,11 @@ def compare(
     for method in chosen:
         methods.named(method)
     runs = {(method, seed): folder / f"{method}-{seed}" for seed in range(seeds) for method in chosen}
+    digest = data.digest
     missing = [
-        key for key, run in runs.items() if not _is_done(run, data, key[0], Schedule(key[1], steps, _BATCH_SIZE))
+        (method, seed)
+        for (method, seed), run in runs.items()
+        if not _is_done(run, digest, method, Schedule(seed, steps, _BATCH_SIZE))
     ]
     for method, seed in missing:
         with watch(run := runs[method, seed]) as callback:
@@ -61,20 +63,17 @@ def compare(
     return pd.DataFrame(rows).dropna(axis=1, how="all")
 
 
-def _is_done(run: Path, data: Data, method: str, schedule: Schedule) -> bool:
+def _is_done(run: Path, digest: str, method: str, schedule: Schedule) -> bool:
     if not run.exists():
         return False
     config = checkpoint.read_config(run)
-    if [config.get(key) for key in ("method", "training", "digest")] != [method, asdict(schedule), data.digest]:
+    if [config.get(key) for key in ("method", "training", "digest")] != [method, asdict(schedule), digest]:
         raise InputError(f"{run} was trained on other data or with other settings; choose another folder with --out")
     return True
 
 
 def _scores_of(run: Path, data: Data) -> dict[str, Any]:
-    try:
-        scores = json.loads((run / checkpoint.METRICS).read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise InputError(f"{run / checkpoint.METRICS} is damaged: {error}") from None
+    scores = checkpoint.read_scores(run)
     if data.scene:
         effects = {effect for _, effect in data.scene.edges}
         for key, names in (("cause_ratio", set(data.concepts) - effects), ("effect_ratio", effects)):

@@ -1,6 +1,7 @@
 """The errors that are about what the user gave us. The command line prints them as one line."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 _MOST_LISTED = 10
 
@@ -27,3 +28,9 @@ def position_of(name: str, concepts: Sequence[str]) -> int:
     if name not in concepts:
         raise InputError(f"unknown concept {name!r}; the concepts are {', '.join(concepts)}")
     return concepts.index(name)
+
+
+def check_choice(name: str, value: str, literal: object) -> None:
+    """`literal` is the `Literal` type that lists the choices."""
+    if value not in get_args(literal):
+        raise InputError(f"{name} must be one of {', '.join(get_args(literal))}, got {value!r}")

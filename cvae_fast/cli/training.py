@@ -1,7 +1,6 @@
 """What `cvae-fast train` shows, and where it writes."""
 
 import itertools
-import json
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -70,5 +69,5 @@ def watching(run: Path) -> Iterator[Callable[[Progress], None]]:
 
 def print_summary(model: ConceptModel, run: Path) -> None:
     if is_first_process():
-        scores = json.loads((run / checkpoint.METRICS).read_text(encoding="utf-8"))
+        scores = checkpoint.read_scores(run)
         print(graph.describe(model.graph), evaluation.describe(scores), f"wrote {run}", sep="\n\n")

@@ -1,7 +1,6 @@
 """Learns the causal graph of labelled concepts. docs/graphs.md explains the method."""
 
 from collections.abc import Iterable, Sequence
-from typing import get_args
 
 import networkx as nx
 import numpy as np
@@ -15,7 +14,7 @@ from cvae_fast.discovery.families import Family, FamilyScorer
 from cvae_fast.discovery.orders import Integers, Mask, OrderSearch
 from cvae_fast.discovery.regression import Mechanism
 from cvae_fast.discovery.relaxation import relax
-from cvae_fast.errors import InputError
+from cvae_fast.errors import check_choice
 from cvae_fast.graph import Edges, Graph, Prior, from_records
 
 _BOOTSTRAP_SAMPLES = 100
@@ -43,8 +42,7 @@ def discover(
     """
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"table must be a pandas DataFrame, got {type(table).__name__}")
-    if mechanism not in get_args(Mechanism):
-        raise InputError(f"mechanism must be one of {', '.join(get_args(Mechanism))}, got {mechanism!r}")
+    check_choice("mechanism", mechanism, Mechanism)
     names, values = list(table.columns), numbers_of(table)
     check_columns(values, names)
     prior = Prior.of(names, require, forbid, tiers, graph)

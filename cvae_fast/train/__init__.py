@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import get_args
 
 import pandas as pd
 import torch
@@ -17,7 +16,7 @@ from cvae_fast.concept_model import ConceptModel, Options
 from cvae_fast.data.dataset import Data
 from cvae_fast.discovery import discover
 from cvae_fast.discovery.regression import Mechanism
-from cvae_fast.errors import InputError
+from cvae_fast.errors import InputError, check_choice
 from cvae_fast.evaluation import evaluate
 from cvae_fast.graph import Edges, Graph
 from cvae_fast.nets.choice import Networks
@@ -56,9 +55,8 @@ def fit(
     if not isinstance(data, Data):
         raise TypeError(f"data must come from load_data, got {type(data).__name__}")
     kind = methods.named(method)
-    for name, choice, choices in (("networks", networks, Networks), ("mechanism", mechanism, Mechanism)):
-        if choice not in get_args(choices):
-            raise InputError(f"{name} must be one of {', '.join(get_args(choices))}, got {choice!r}")
+    check_choice("networks", networks, Networks)
+    check_choice("mechanism", mechanism, Mechanism)
     for name, value, least in (
         ("steps", steps, 1),
         ("batch_size", batch_size, 1),
@@ -90,13 +88,14 @@ def fit(
     ):
         torch.default_generator.manual_seed(seed)
         model = kind.for_data(data, learn_graph, Options(d, extra, encoder, decoder, networks, mechanism))
-        settings = data.digest, method, schedule, sorted(model.graph.edges), model.architecture
+        digest = data.digest
+        settings = digest, method, schedule, sorted(model.graph.edges), model.architecture
         fingerprint = hashlib.sha256(repr(settings).encode()).hexdigest()
         started -= train(model.to(target), data.train, schedule, workspace, fingerprint, callback if is_first else None)
         model.finish(data.train)
         if workspace:
             own = [name for name, module in (("encoder", encoder), ("decoder", decoder)) if module is not None]
-            details = {"own_modules": own, "training": asdict(schedule), "data": data.origin, "digest": data.digest}
+            details = {"own_modules": own, "training": asdict(schedule), "data": data.origin, "digest": digest}
             checkpoint.save(model, workspace, method, details)
             scores = evaluate(model, data) | {"seconds": round(time.monotonic() - started, 1)}
             checkpoint.write_json(scores, workspace / checkpoint.METRICS)
