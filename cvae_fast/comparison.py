@@ -1,5 +1,7 @@
 """Several methods on one data set, over several seeds, as a table."""
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -9,10 +11,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cvae_fast import checkpoint, methods
+from cvae_fast import methods
 from cvae_fast.data.dataset import Data
 from cvae_fast.errors import InputError
-from cvae_fast.files import replacing
+from cvae_fast.files import METRICS, TABLE_DIGESTS, TABLES, write_json, write_text
+from cvae_fast.runs.folder import read_config, read_scores
+from cvae_fast.runs.workspace import check_destination
 from cvae_fast.train import fit
 from cvae_fast.train.loop import Callback, Schedule
 
@@ -65,20 +69,36 @@ def compare(
 
 def _is_done(run: Path, digest: str, method: str, schedule: Schedule) -> bool:
     if not run.exists():
+        check_destination(run, overwrite=False)
         return False
-    config = checkpoint.read_config(run)
+    config = read_config(run)
     if [config.get(key) for key in ("method", "training", "digest")] != [method, asdict(schedule), digest]:
         raise InputError(f"{run} was trained on other data or with other settings; choose another folder with --out")
+    if not (run / METRICS).exists():
+        raise InputError(f"{run} was never scored; score it with: cvae-fast report {run}")
     return True
 
 
 def _scores_of(run: Path, data: Data) -> dict[str, Any]:
-    scores = checkpoint.read_scores(run)
+    scores = read_scores(run)
     if data.scene:
         effects = {effect for _, effect in data.scene.edges}
         for key, names in (("cause_ratio", set(data.concepts) - effects), ("effect_ratio", effects)):
             scores[key] = np.mean([scores["concepts"][name]["error_ratio"] for name in sorted(names)])
     return {key: scores.get(key) for key in _COLUMNS}
+
+
+def check_tables(folder: Path) -> None:
+    """Refuses to go on if a table would replace a file that we did not write, or that someone has edited."""
+    record = folder / TABLE_DIGESTS
+    ours = json.loads(record.read_bytes()) if record.exists() else []
+    for path in (folder / name for name in TABLES):
+        if path.exists() and _digest(path.read_bytes()) not in ours:
+            raise InputError(f"{path} is not as cvae-fast wrote it; move it, or choose another folder with --out")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def write_tables(scores: pd.DataFrame, folder: Path) -> str:
@@ -105,7 +125,11 @@ def write_tables(scores: pd.DataFrame, folder: Path) -> str:
         note = f"{', '.join(matched)}: latents were matched to concepts by the best assignment on training pictures."
         markdown, latex = [*markdown, "", note], [*latex, "", note]
     csv = summary.set_axis([f"{key}_{part}" for key in keys for part in ("mean", "deviation")], axis=1).to_csv()
-    for suffix, lines in (("md", markdown), ("tex", latex), ("csv", csv.splitlines())):
-        with replacing(folder / f"comparison.{suffix}") as temporary:
-            temporary.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    check_tables(folder)
+    texts = ["\n".join(lines) + "\n" for lines in (markdown, latex, csv.splitlines())]
+    # The earlier tables stay on record, in case we are stopped before all are replaced.
+    earlier = [path.read_bytes() for name in TABLES if (path := folder / name).exists()]
+    write_json([*map(_digest, [*earlier, *map(str.encode, texts)])], folder / TABLE_DIGESTS)
+    for name, text in zip(TABLES, texts, strict=True):
+        write_text(text, folder / name)
     return "\n".join(markdown)

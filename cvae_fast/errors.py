@@ -11,7 +11,11 @@ class InputError(ValueError):
 
 
 class TrainingError(RuntimeError):
-    """Training could not go on."""
+    """Training could not go on. If it had ended, `model` is its result."""
+
+    def __init__(self, message: str, model: object = None) -> None:
+        super().__init__(message)
+        self.model = model
 
 
 def listed(items: Sequence[str], separator: str = ", ") -> str:

@@ -1,9 +1,20 @@
-"""Writing a file so that it is either whole or as it was."""
+"""The files that we write: their names, and how to write one without harm to any other."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from cvae_fast.errors import InputError
+
+CONFIG, WEIGHTS, METRICS, LOSSES = "config.json", "model.safetensors", "metrics.json", "losses.csv"
+REPORT, INTERVENTIONS, CHECKPOINT = "report.html", "interventions.png", "checkpoint.safetensors"
+RUN_FILES = (LOSSES, METRICS, REPORT, INTERVENTIONS, WEIGHTS, CONFIG)
+UNFINISHED = ".partial"
+TABLES = ("comparison.md", "comparison.tex", "comparison.csv")
+TABLE_DIGESTS = ".comparison.json"
 
 
 @contextmanager
@@ -17,3 +28,26 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_text(text: str, path: Path) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(content: Any, path: Path) -> None:
+    write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", path)
+
+
+def check_replaceable(path: Path, signature: str) -> None:
+    """Refuses a file that holds something, unless it holds the `signature` that ours do."""
+    if path.is_file() and path.stat().st_size and signature.encode() not in path.read_bytes():
+        raise InputError(
+            f"--out would overwrite {path}, which cvae-fast did not write; remove it, or choose another name"
+        )
+
+
+def written_by_us(folder: str, names: set[str]) -> set[str]:
+    """Which of the `names` in a folder belong to a run or a comparison, and so are not data."""
+    is_run = {CONFIG, WEIGHTS} <= names or (folder.endswith(UNFINISHED) and LOSSES in names)
+    return names & {*(RUN_FILES if is_run else ()), *(TABLES if TABLE_DIGESTS in names else ())}

@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cvae_fast.errors import InputError, position_of
+from cvae_fast.files import write_text
 
 if TYPE_CHECKING:
     Graph: TypeAlias = nx.DiGraph[str]
@@ -20,6 +21,8 @@ else:
 
 Edges = Iterable[Sequence[str]]
 EDGE_FIELDS = ("weight", "confidence", "reverse_confidence", "uncertain")
+# How each exported format starts.
+SIGNATURES = {".csv": "cause,effect,weight,confidence,", ".dot": 'digraph {\n  "', ".json": '{\n  "concepts": [\n'}
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ def exporter(path: Path) -> Callable[[Graph], object]:
     formats = {".csv": to_csv, ".dot": to_dot, ".json": to_json}
     if path.suffix.lower() not in formats:
         raise InputError(f"{path}: a graph is written as {', '.join(formats)}")
-    return lambda graph: path.write_text(formats[path.suffix.lower()](graph), encoding="utf-8")
+    return lambda graph: write_text(formats[path.suffix.lower()](graph), path)
 
 
 def describe(graph: Graph) -> str:

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 import cvae_fast as cf
-from cvae_fast import checkpoint
+from cvae_fast.runs.folder import FORMAT
 from tests.samples import draw_bars
 
 FOLDER = Path(__file__).with_name("saved_runs")
@@ -45,4 +45,4 @@ def test_a_released_run_gives_the_same_results(run, tmp_path):
 
 
 def test_the_current_format_has_such_runs():
-    assert checkpoint.FORMAT in {run["config"]["format"] for run in RUNS}
+    assert FORMAT in {run["config"]["format"] for run in RUNS}

@@ -142,10 +142,13 @@ def discover(
     from cvae_fast.cli import parsing
     from cvae_fast.data.labels import concept_columns
     from cvae_fast.data.tables import read_table
+    from cvae_fast.files import check_replaceable
 
     if out and out.exists() and table.exists() and out.samefile(table):
         raise InputError(f"--out would overwrite the table {table}")
     write = cf.graph.exporter(out) if out else None
+    if out:
+        check_replaceable(out, cf.graph.SIGNATURES[out.suffix.lower()])
     columns, left_out = concept_columns(read_table(table), parsing.names(concepts))
     for name in left_out:
         print(f"left out the column {name!r}, which names or numbers the rows", file=sys.stderr)
@@ -162,14 +165,18 @@ def report(
     data: Annotated[str | None, Argument(help="By default, what the run was trained on.")] = None,
     labels: Labels = None,
 ) -> None:
-    """Build a run's report.html again."""
-    from cvae_fast import checkpoint, evaluation
+    """Build a run's report.html again, and its metrics.json if that is missing."""
+    import cvae_fast as cf
     from cvae_fast.cli import runs
+    from cvae_fast.files import METRICS, write_json
     from cvae_fast.report.page import write_report
 
-    model = checkpoint.load(run)
+    model = cf.load(run)
     loaded = runs.data_for(model, run, data, labels)
-    print(f"wrote {write_report(model, loaded, evaluation.evaluate(model, loaded), run, run.resolve().name)}")
+    scores = cf.evaluate(model, loaded)
+    if data is None and not (run / METRICS).exists():
+        write_json(scores, run / METRICS)
+    print(f"wrote {write_report(model, loaded, scores, run, run.resolve().name)}")
 
 
 @app.command()
@@ -191,6 +198,7 @@ def compare(
 
     chosen = list(dict.fromkeys(method or methods.COMPARED))
     folder = out or Path("runs", f"{training.name_of(data)}-comparison")
+    comparison.check_tables(folder)
     loaded = cf.load_data(data, labels, parsing.names(concepts), size)
     scores = comparison.compare(loaded, folder, chosen, seeds, steps, device, training.watching)
     print(comparison.write_tables(scores, folder))

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
+from PIL import ExifTags, Image
 
 from cvae_fast.cli import parsing
 from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.images import as_batch
 from cvae_fast.errors import InputError
-from cvae_fast.files import replacing
-from cvae_fast.report.grids import as_image, before_and_after, grid
+from cvae_fast.files import check_replaceable, replacing
+from cvae_fast.report.grids import Cell, as_image, before_and_after, grid
 
 _FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg", ".gif")
 _MOST_IMAGES, _MOST_PICTURES = 100, 2000
+_SIGNATURE = "drawn by cvae-fast"
+_LONGEST_SIDES = {".webp": 16383, ".jpg": 65500, ".jpeg": 65500}
 
 
 def intervene(model: ConceptModel, files: Sequence[Path], texts: Sequence[str], out: Path) -> None:
@@ -28,6 +31,7 @@ def intervene(model: ConceptModel, files: Sequence[Path], texts: Sequence[str], 
     images = as_batch(files, model.image_shape)
     if out.exists() and any(out.samefile(file) for file in files):
         raise InputError(f"--out would overwrite the image {out}")
+    check_replaceable(out, _SIGNATURE)
     for name, low, high in zip(model.concepts, model.units.low.tolist(), model.units.high.tolist(), strict=True):
         margin = 1e-6 * (high - low)
         if outside := [x[name] for x in settings if name in x and not low - margin <= x[name] <= high + margin]:
@@ -38,11 +42,22 @@ def intervene(model: ConceptModel, files: Sequence[Path], texts: Sequence[str], 
     rows, values = before_and_after(model, images, [file.name for file in files], settings)
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as temporary:
-        if out.suffix.lower() == ".gif":
-            first, *others = (as_image(grid([[row[0], row[i + 1]] for row in rows])) for i in range(len(settings)))
-            first.save(temporary, save_all=True, append_images=others, duration=200, loop=0)
-        else:
-            grid(rows).savefig(temporary)
+        _save(rows, temporary)
     stages = ["before", *(["after"] if len(settings) == 1 else (f"after {i + 1}" for i in range(len(settings))))]
     index = pd.MultiIndex.from_product([[file.name for file in files], stages])
     print(pd.DataFrame(values.flatten(0, 1).numpy(), index, model.concepts).to_string(float_format="{:.4g}".format))
+
+
+def _save(rows: list[list[Cell]], path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix == ".gif":
+        first, *others = (as_image(grid([[row[0], row[i]] for row in rows])) for i in range(1, len(rows[0])))
+        first.save(path, save_all=True, append_images=others, duration=200, loop=0, comment=_SIGNATURE)
+    elif suffix in (".pdf", ".svg"):
+        grid(rows).savefig(path, metadata={"Creator": _SIGNATURE})
+    else:
+        picture, exif = as_image(grid(rows)), Image.Exif()
+        if max(picture.size) > _LONGEST_SIDES.get(suffix, max(picture.size)):
+            raise InputError(f"a grid of {picture.width} × {picture.height} pixels is too large for {suffix}; use .png")
+        exif[ExifTags.Base.Software] = _SIGNATURE
+        picture.save(path, exif=exif)

@@ -2,25 +2,25 @@
 
 from pathlib import Path
 
-from cvae_fast import checkpoint
 from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.dataset import Data
 from cvae_fast.data.loading import load_data, load_scene
 from cvae_fast.errors import InputError
 from cvae_fast.original.method import AuthorsMethod
+from cvae_fast.runs import folder
 from cvae_fast.train.devices import choose_device
 
 
 def open_model(run: Path, device: str, scene: str) -> ConceptModel:
     if run.is_file() and run.suffix in (".pt", ".pth"):
         return AuthorsMethod.from_checkpoint(run, scene).to(choose_device(device))
-    return checkpoint.load(run, choose_device(device))
+    return folder.load(run, choose_device(device))
 
 
 def data_for(model: ConceptModel, run: Path, source: str | None, labels: Path | None) -> Data:
     if source is not None:
         return load_data(source, labels, model.concepts, model.image_shape)
-    origin = checkpoint.read_config(run).get("data") if run.is_dir() else None
+    origin = folder.read_config(run).get("data") if run.is_dir() else None
     if not origin:
         raise InputError(f"{run} does not record where its data is: name the data too")
     if "scene" in origin:

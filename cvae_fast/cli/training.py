@@ -10,8 +10,10 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
-from cvae_fast import checkpoint, evaluation, graph
+from cvae_fast import evaluation, graph
 from cvae_fast.concept_model import ConceptModel
+from cvae_fast.runs.folder import read_scores
+from cvae_fast.runs.workspace import check_destination
 from cvae_fast.train import Progress
 from cvae_fast.train.devices import is_first_process
 
@@ -26,7 +28,7 @@ def destination(data: str, out: Path | None, overwrite: bool) -> Path:
         candidates = (Path("runs", f"{name}-{i}" if i > 1 else name) for i in itertools.count(1))
         out = next(path for path in candidates if not path.exists())
     if is_first_process():  # before the data is read, which may take a while
-        checkpoint.check_destination(out, overwrite)
+        check_destination(out, overwrite)
     return out
 
 
@@ -69,5 +71,5 @@ def watching(run: Path) -> Iterator[Callable[[Progress], None]]:
 
 def print_summary(model: ConceptModel, run: Path) -> None:
     if is_first_process():
-        scores = checkpoint.read_scores(run)
+        scores = read_scores(run)
         print(graph.describe(model.graph), evaluation.describe(scores), f"wrote {run}", sep="\n\n")

@@ -4,17 +4,20 @@ import io
 import os
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from cvae_fast.errors import InputError
+from cvae_fast.files import TABLE_DIGESTS, written_by_us
 
 MOST_FILE_BYTES = 1 << 30  # for one file in a zip, unpacked
 
 
 class Archive:
-    """`stamps` maps each file's relative name to what changes when the file does. Hidden files are left out."""
+    """`stamps` maps each file's relative name to what changes when the file does. Hidden files are left out,
+    and so are our own runs."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._zip = path, None
@@ -32,7 +35,13 @@ class Archive:
                 if member.file_size > MOST_FILE_BYTES:
                     raise InputError(f"{path}: {member.filename} unpacks to more than {MOST_FILE_BYTES >> 30} GB")
             stamps = {member.filename: (member.file_size, member.CRC) for member in members}
-        self.stamps = {name: stamps[name] for name in sorted(stamps) if not any(map(_is_hidden, name.split("/")))}
+        folders = defaultdict[str, set[str]](set)
+        for folder, _, name in (name.rpartition("/") for name in stamps):
+            folders[folder].add(name)
+        ours = {f"{folder}/{x}".lstrip("/") for folder, names in folders.items() for x in written_by_us(folder, names)}
+        self.stamps = {
+            name: stamps[name] for name in sorted(stamps.keys() - ours) if not any(map(_is_hidden, name.split("/")))
+        }
 
     def named(self, *suffixes: str) -> list[str]:
         return [name for name in self.stamps if name.lower().endswith(suffixes)]
@@ -52,7 +61,7 @@ def _walk(folder: Path, prefix: str, seen: set[Path]) -> Iterator[tuple[str, tup
     """Follows links to folders, but not round in a circle."""
     seen = seen | {folder.resolve()}
     for entry in os.scandir(folder):
-        if _is_hidden(entry.name):
+        if _is_hidden(entry.name) and entry.name != TABLE_DIGESTS:
             continue
         if not entry.is_dir():
             status = entry.stat(follow_symlinks=entry.is_file())

@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from cvae_fast import checkpoint, evaluation
+from cvae_fast import evaluation
 from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.dataset import Data
 from cvae_fast.data.images import to_pil
-from cvae_fast.files import replacing
+from cvae_fast.files import INTERVENTIONS, LOSSES, REPORT, replacing, write_text
 from cvae_fast.graph import edge_records
 from cvae_fast.report import figures
 from cvae_fast.report.grids import as_image, intervention_grid, sweep_of
@@ -62,7 +62,7 @@ def write_report(model: ConceptModel, data: Data, scores: dict[str, Any], folder
     plots = {
         "graph": figures.graph_figure(model.graph),
         "history": figures.history_figure(model.graph) if "history" in model.graph.graph else None,
-        "losses": figures.loss_figure(pd.read_csv(folder / checkpoint.LOSSES, index_col="step")),
+        "losses": figures.loss_figure(pd.read_csv(folder / LOSSES, index_col="step")),
         "concepts": figures.concept_figure(model, data.test),
         "reconstructions": figures.reconstruction_figure(model, data.test),
         "interventions": intervention_grid(model, example, figures.MOST_CONCEPTS),
@@ -81,11 +81,10 @@ def write_report(model: ConceptModel, data: Data, scores: dict[str, Any], folder
         sliders=[_slider(model, example, i) for i in range(min(len(model.concepts), figures.MOST_CONCEPTS))],
         concepts=model.concepts,
     )
-    with replacing(folder / "interventions.png") as temporary:
+    with replacing(folder / INTERVENTIONS) as temporary:
         drawn["interventions"].save(temporary)
-    with replacing(folder / "report.html") as temporary:
-        temporary.write_text(page, encoding="utf-8")
-    return folder / "report.html"
+    write_text(page, folder / REPORT)
+    return folder / REPORT
 
 
 def _drawn(figure: Figure) -> Image.Image:

@@ -2,8 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,16 +11,19 @@ import pandas as pd
 import torch
 from torch import nn
 
-from cvae_fast import checkpoint, methods
+from cvae_fast import methods
 from cvae_fast.concept_model import ConceptModel, Options
 from cvae_fast.data.dataset import Data
 from cvae_fast.discovery import discover
 from cvae_fast.discovery.regression import Mechanism
-from cvae_fast.errors import InputError, check_choice
+from cvae_fast.errors import InputError, TrainingError, check_choice
 from cvae_fast.evaluation import evaluate
+from cvae_fast.files import METRICS, write_json
 from cvae_fast.graph import Edges, Graph
 from cvae_fast.nets.choice import Networks
 from cvae_fast.report.page import write_report
+from cvae_fast.runs import folder
+from cvae_fast.runs.workspace import building
 from cvae_fast.train.devices import choose_device, from_first_process, process_group
 from cvae_fast.train.loop import Callback, Progress, Schedule, train
 
@@ -80,9 +83,7 @@ def fit(
 
     with (
         process_group(target) as is_first,
-        checkpoint.building(Path(out), overwrite, resume)
-        if out is not None and is_first
-        else nullcontext() as workspace,
+        building(Path(out), overwrite, resume) if out is not None and is_first else nullcontext() as workspace,
         torch.random.fork_rng(devices=[]),
         torch.enable_grad(),
     ):
@@ -92,12 +93,30 @@ def fit(
         settings = digest, method, schedule, sorted(model.graph.edges), model.architecture
         fingerprint = hashlib.sha256(repr(settings).encode()).hexdigest()
         started -= train(model.to(target), data.train, schedule, workspace, fingerprint, callback if is_first else None)
-        model.finish(data.train)
+        own = [name for name, module in (("encoder", encoder), ("decoder", decoder)) if module is not None]
+        details = {"own_modules": own, "training": asdict(schedule), "data": data.origin, "digest": digest}
+        try:
+            with _keeping(model, "finishing it", out):
+                model.finish(data.train)
+        except TrainingError:
+            if workspace:
+                folder.save(model, workspace, method, details | {"finished": False})
+            raise
         if workspace:
-            own = [name for name, module in (("encoder", encoder), ("decoder", decoder)) if module is not None]
-            details = {"own_modules": own, "training": asdict(schedule), "data": data.origin, "digest": digest}
-            checkpoint.save(model, workspace, method, details)
-            scores = evaluate(model, data) | {"seconds": round(time.monotonic() - started, 1)}
-            checkpoint.write_json(scores, workspace / checkpoint.METRICS)
-            write_report(model, data, scores, workspace, Path(out or "").resolve().name)
+            folder.save(model, workspace, method, details)
+            with _keeping(model, "scoring it", out):
+                scores = evaluate(model, data) | {"seconds": round(time.monotonic() - started, 1)}
+                write_json(scores, workspace / METRICS)
+            with _keeping(model, "its report", out):
+                write_report(model, data, scores, workspace, Path(out or "").resolve().name)
     return model
+
+
+@contextmanager
+def _keeping(model: ConceptModel, stage: str, out: str | Path | None) -> Iterator[None]:
+    """A failure after training says where the model is."""
+    try:
+        yield
+    except Exception as error:
+        place = "this error's .model" if out is None else out
+        raise TrainingError(f"the model is trained, and kept in {place}, but {stage} failed: {error}", model) from error

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cvae_fast import checkpoint
 from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.dataset import Split
 from cvae_fast.errors import InputError, TrainingError
+from cvae_fast.files import CHECKPOINT, LOSSES
 from cvae_fast.profiling import span
+from cvae_fast.runs.folder import save_tensors
 from cvae_fast.train.batches import Batches
 from cvae_fast.train.devices import from_first_process
 from cvae_fast.train.step import Step, keep_freed_memory, prepare_step
@@ -98,7 +99,7 @@ class _Journal:
                     k: x.to(parameter.device) for k, x in _under(f"adam.{i}.", tensors).items()
                 }
         if self._workspace:
-            with (self._workspace / checkpoint.LOSSES).open("r+b") as file:
+            with (self._workspace / LOSSES).open("r+b") as file:
                 file.truncate(sum(len(file.readline()) for _ in range(self._done + 1)) if self._done else 0)
         return self._done
 
@@ -110,13 +111,13 @@ class _Journal:
         first, self._done = self._done + 1, self._done + len(losses)
         if not self._workspace:
             return
-        with (self._workspace / checkpoint.LOSSES).open("a") as file:
+        with (self._workspace / LOSSES).open("a") as file:
             if first == 1:
                 print("step", *names, sep=",", file=file)
             for number, row in enumerate(losses.tolist(), first):
                 print(number, *(f"{value:.6g}" for value in row), sep=",", file=file)
         if (start := time.monotonic()) >= self._due:
-            self._write_checkpoint(self._workspace / checkpoint.CHECKPOINT)
+            self._write_checkpoint(self._workspace / CHECKPOINT)
             # A large model is saved less often, so that saving stays a small share of the time.
             self._due = start + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - start) * bool(CHECKPOINT_SECONDS))
 
@@ -129,10 +130,10 @@ class _Journal:
             tensors |= {f"adam.{i}.{name}": x for name, x in self._step.optimiser.state[parameter].items()}
         seconds = self.earlier_seconds + time.monotonic() - self._started
         metadata = {"step": str(self._done), "seconds": str(seconds), "fingerprint": self._fingerprint}
-        checkpoint.save_tensors(tensors, path, metadata)
+        save_tensors(tensors, path, metadata)
 
     def _read_checkpoint(self) -> tuple[int, float, dict[str, Tensor]]:
-        if not self._workspace or not (path := self._workspace / checkpoint.CHECKPOINT).exists():
+        if not self._workspace or not (path := self._workspace / CHECKPOINT).exists():
             return 0, 0, {}
         try:
             with safetensors.safe_open(path, "pt") as file:

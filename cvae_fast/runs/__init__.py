@@ -1,0 +1,1 @@
+"""The run folder: its format, and how it comes into being."""
