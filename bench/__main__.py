@@ -13,7 +13,8 @@ import torch
 import typer
 from typer import Option
 
-from bench import cases, machine, plots, suite, tables
+from bench import machine
+from bench.operators import cases, plots, suite, tables
 from cvae_fast.ops.problem import OPERATORS
 
 

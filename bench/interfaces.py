@@ -15,7 +15,7 @@ import torch
 import typer
 
 import cvae_fast as cf
-from bench.random_models import random_model
+from bench.graphs.random_models import random_model
 from bench.timing import Call, in_turn
 
 Cases = dict[str, dict[str, Call]]  # for each interface, its inputs by name

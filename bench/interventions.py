@@ -10,14 +10,14 @@ import typer
 from typer import Argument, Option
 
 import cvae_fast as cf
-from bench.garden import Garden
-from cvae_fast.concept_model import ConceptModel
+from bench.models.garden import Garden
+from cvae_fast.causal.graph import structural_hamming_distance
 from cvae_fast.data.dataset import Data, Split
 from cvae_fast.data.images import as_floats
 from cvae_fast.data.scenes import SCENES, Scene
-from cvae_fast.evaluation import against_simulator
-from cvae_fast.graph import structural_hamming_distance
+from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report.grids import Cell, as_image, grid
+from cvae_fast.scoring.evaluate import against_simulator
 
 
 def garden_data(scene: Garden) -> tuple[Data, torch.Tensor]:

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from typer import Option
 
 import cvae_fast as cf
-from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.dataset import Data, held_out_fifth
 from cvae_fast.data.images import as_floats
+from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report.grids import Cell, as_image, grid
 
 Measure = Callable[[Tensor], Tensor]

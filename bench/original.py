@@ -16,8 +16,9 @@ from typer import Option
 
 from bench.timing import in_turn
 from cvae_fast import original
+from cvae_fast.models.original.training import PRECISIONS
+from cvae_fast.models.original.wide import WideLinear
 from cvae_fast.ops import backends, wide
-from cvae_fast.original.wide import WideLinear
 
 WAYS = ("plain PyTorch", "import alone", "import and original.Adam", "Trainer, float32", "Trainer, bf16")
 _BATCH = 64
@@ -85,7 +86,7 @@ def main(steps: int = 3, way: Annotated[str | None, Option(hidden=True)] = None)
     results = {way: measured(way, steps) for way in WAYS}
     print("| | s a step | speed-up | peak GB | floor, s |\n|---|--:|--:|--:|--:|")
     for name, (seconds, peak) in results.items():
-        floor = f"{product_floor(original.training.PRECISIONS[name.split()[-1]]):.2f}" if "Trainer" in name else ""
+        floor = f"{product_floor(PRECISIONS[name.split()[-1]]):.2f}" if "Trainer" in name else ""
         print(f"| {name} | {seconds:.2f} | {results[WAYS[0]][0] / seconds:.1f}× | {peak:.1f} | {floor} |")
 
 

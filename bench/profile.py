@@ -86,7 +86,8 @@ def record(workload: str, shape: str, backend: str, device: str, repeats: int, t
     # Imported only now, because the ranges are switched on at import.
     import torch
 
-    from bench import cases, suite, training_step
+    from bench import training_step
+    from bench.operators import cases, suite
     from cvae_fast import ops
     from cvae_fast.profiling import span
     from cvae_fast.train.devices import choose_device

@@ -10,12 +10,12 @@ import typer
 from typer import Option
 
 from bench.timing import Call, in_turn
-from cvae_fast.concept_model import Options
+from cvae_fast.causal.graph import Graph
 from cvae_fast.data.dataset import Data, Split
 from cvae_fast.data.images import as_floats
 from cvae_fast.data.scenes import SCENES
-from cvae_fast.graph import Graph
-from cvae_fast.model import CausalVAE
+from cvae_fast.models.causal_vae import CausalVAE
+from cvae_fast.models.interface import Options
 from cvae_fast.train.batches import Batches
 from cvae_fast.train.devices import choose_device
 from cvae_fast.train.step import keep_freed_memory, prepare_step

@@ -14,13 +14,13 @@ from bench import original
 _EPOCH_STEPS = 86
 _PARTS = {  # a function's file and name
     "drawing the scene": ("data/loading.py", "load_data"),
-    "learning the graph": ("discovery/__init__.py", "discover"),
-    "choosing and calibrating the networks": ("backbone.py", "calibrated"),
-    "fitting the mechanisms": ("mechanisms.py", "fit"),
+    "learning the graph": ("causal/discovery/__init__.py", "discover"),
+    "choosing and calibrating the networks": ("models/backbone.py", "calibrated"),
+    "fitting the mechanisms": ("causal/scm.py", "fit"),
     "training": ("train/loop.py", "train"),
-    "… of which forward": ("model.py", "forward"),
+    "… of which forward": ("models/causal_vae.py", "forward"),
     "… of which batches": ("train/batches.py", "__call__"),
-    "scoring": ("evaluation.py", "evaluate"),
+    "scoring": ("scoring/evaluate.py", "evaluate"),
     "the report": ("report/page.py", "write_report"),
 }
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cvae_fast import graph, layers, metrics, ops, original
+    from cvae_fast.causal.discovery import discover
     from cvae_fast.data.loading import load_data
-    from cvae_fast.discovery import discover
     from cvae_fast.errors import InputError
-    from cvae_fast.evaluation import evaluate
-    from cvae_fast.model import CausalVAE
+    from cvae_fast.models.causal_vae import CausalVAE
     from cvae_fast.runs.folder import load
+    from cvae_fast.scoring.evaluate import evaluate
     from cvae_fast.train import fit
 
 __all__ = [
@@ -29,10 +29,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CausalVAE": "model",
+    "CausalVAE": "models.causal_vae",
     "InputError": "errors",
-    "discover": "discovery",
-    "evaluate": "evaluation",
+    "discover": "causal.discovery",
+    "evaluate": "scoring.evaluate",
     "fit": "train",
     "load": "runs.folder",
     "load_data": "data.loading",

@@ -18,8 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from bench import accuracy, cases
-from bench.cases import PAPER, Shape
+from bench import accuracy
+from bench.operators import cases
+from bench.operators.cases import PAPER, Shape
 from cvae_fast import ops
 from cvae_fast.ops.problem import OPERATORS
 from tests.emulation import pretend_cpu_is_gpu

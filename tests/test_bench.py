@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from bench import cases, plots, tables
+from bench.operators import cases, plots, tables
 from cvae_fast import profiling
 from tests.emulation import ROOT
 

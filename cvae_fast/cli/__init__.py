@@ -100,8 +100,8 @@ def evaluate(
     """Score a run on held-out images."""
     import json
 
-    from cvae_fast import evaluation
     from cvae_fast.cli import runs
+    from cvae_fast.scoring import evaluate as evaluation
 
     model = runs.open_model(run, device, scene)
     scores = evaluation.evaluate(model, runs.data_for(model, run, data, labels))
@@ -139,6 +139,7 @@ def discover(
 ) -> None:
     """Learn the causal graph of a table, without images."""
     import cvae_fast as cf
+    from cvae_fast.causal.graph import SIGNATURES, exporter
     from cvae_fast.cli import parsing
     from cvae_fast.data.labels import concept_columns
     from cvae_fast.data.tables import read_table
@@ -146,9 +147,9 @@ def discover(
 
     if out and out.exists() and table.exists() and out.samefile(table):
         raise InputError(f"--out would overwrite the table {table}")
-    write = cf.graph.exporter(out) if out else None
+    write = exporter(out) if out else None
     if out:
-        check_replaceable(out, cf.graph.SIGNATURES[out.suffix.lower()])
+        check_replaceable(out, SIGNATURES[out.suffix.lower()])
     columns, left_out = concept_columns(read_table(table), parsing.names(concepts))
     for name in left_out:
         print(f"left out the column {name!r}, which names or numbers the rows", file=sys.stderr)
@@ -193,14 +194,21 @@ def compare(
 ) -> None:
     """Train several methods on the same data and tabulate their scores. Repeat the command to go on after a stop."""
     import cvae_fast as cf
-    from cvae_fast import comparison, methods
     from cvae_fast.cli import parsing, training
+    from cvae_fast.models import methods
+    from cvae_fast.scoring import compare as comparison
 
     chosen = list(dict.fromkeys(method or methods.COMPARED))
     folder = out or Path("runs", f"{training.name_of(data)}-comparison")
     comparison.check_tables(folder)
     loaded = cf.load_data(data, labels, parsing.names(concepts), size)
-    scores = comparison.compare(loaded, folder, chosen, seeds, steps, device, training.watching)
+
+    def train(name: str, seed: int, run: Path) -> None:
+        print(f"training {run}", file=sys.stderr)
+        with training.progress_bar() as (_, advance):
+            cf.fit(loaded, seed, run, method=name, steps=steps, device=device, resume=True, callback=advance)
+
+    scores = comparison.compare(loaded, folder, chosen, seeds, steps, train)
     print(comparison.write_tables(scores, folder))
     print(f"wrote {folder}", file=sys.stderr)
 

@@ -8,10 +8,10 @@ import pandas as pd
 from PIL import ExifTags, Image
 
 from cvae_fast.cli import parsing
-from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.images import as_batch
 from cvae_fast.errors import InputError
 from cvae_fast.files import check_replaceable, replacing
+from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report.grids import Cell, as_image, before_and_after, grid
 
 _FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg", ".gif")

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.dataset import Data
 from cvae_fast.data.loading import load_data, load_scene
 from cvae_fast.errors import InputError
-from cvae_fast.original.method import AuthorsMethod
+from cvae_fast.models.interface import ConceptModel
+from cvae_fast.models.original.method import AuthorsMethod
 from cvae_fast.runs import folder
 from cvae_fast.train.devices import choose_device
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
-from cvae_fast import evaluation, graph
-from cvae_fast.concept_model import ConceptModel
+from cvae_fast.causal import graph
+from cvae_fast.models.interface import ConceptModel
 from cvae_fast.runs.folder import read_scores
 from cvae_fast.runs.workspace import check_destination
+from cvae_fast.scoring import evaluate as evaluation
 from cvae_fast.train import Progress
 from cvae_fast.train.devices import is_first_process
 
@@ -59,14 +60,6 @@ def progress_bar() -> Iterator[tuple[Callable[[str], None], Callable[[Progress],
                 print(line + (f"  {left:.0f} s left" if left else ""), file=sys.stderr)
 
         yield lambda phase: bar.update(task, description=phase), advance
-
-
-@contextmanager
-def watching(run: Path) -> Iterator[Callable[[Progress], None]]:
-    """Names one of several runs, and gives it a progress bar."""
-    print(f"training {run}", file=sys.stderr)
-    with progress_bar() as (_, advance):
-        yield advance
 
 
 def print_summary(model: ConceptModel, run: Path) -> None:

@@ -9,10 +9,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cvae_fast.concept_model import ConceptModel
+from cvae_fast.causal.graph import Graph
 from cvae_fast.data.dataset import Split
 from cvae_fast.data.images import as_floats
-from cvae_fast.graph import Graph
+from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report.grids import Cell, grid, short
 
 MOST_CONCEPTS = 16  # that get a panel, a row or a slider of their own

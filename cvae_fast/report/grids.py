@@ -11,8 +11,8 @@ from matplotlib.patches import Rectangle
 from PIL import Image
 from torch import Tensor
 
-from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.images import as_floats, to_pil
+from cvae_fast.models.interface import ConceptModel
 
 _CELL, _GAP, _LINE = 1.44, 0.1, 0.145  # inches
 _MOST_CAPTION_LINES = 12

@@ -13,47 +13,17 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from cvae_fast import evaluation
-from cvae_fast.concept_model import ConceptModel
+from cvae_fast.causal.graph import edge_records
 from cvae_fast.data.dataset import Data
 from cvae_fast.data.images import to_pil
 from cvae_fast.files import INTERVENTIONS, LOSSES, REPORT, replacing, write_text
-from cvae_fast.graph import edge_records
+from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report import figures
 from cvae_fast.report.grids import as_image, intervention_grid, sweep_of
+from cvae_fast.scoring import evaluate as evaluation
+from cvae_fast.scoring.doubts import doubts
 
 _FRAMES = 21
-# In deviations of the labels. A decoder that ignores a concept scores about 1.2 on effectiveness.
-_POOR_READING, _POOR_EFFECTIVENESS, _POOR_MINIMALITY = 0.3, 0.3, 0.25
-_POOR_PSNR = 20
-
-
-def doubts(model: ConceptModel, scores: dict[str, Any]) -> list[str]:
-    """What the user should distrust, in plain statements."""
-    found = [
-        f"The edge {edge['cause']} → {edge['effect']} is uncertain: it appears in {edge['confidence']:.0%} of the "
-        f"bootstrap samples, and reversed in {edge['reverse_confidence']:.0%}. If you know, require or forbid it."
-        for edge in edge_records(model.graph)
-        if edge["uncertain"]
-    ]
-    for (name, own), deviation in zip(scores["concepts"].items(), model.units.scale.tolist(), strict=True):
-        if own["error"] is None:
-            found.append(f"{name} has no held-out labels, so nothing shows that it is read correctly.")
-        elif own["error"] > _POOR_READING * deviation:
-            found.append(
-                f"{name} is read poorly: off by {own['error']:.3g} on average, with a deviation of {deviation:.3g}."
-            )
-        if own["effectiveness"] > _POOR_EFFECTIVENESS:
-            found.append(
-                f"The decoder does not obey {name} well: results land {own['effectiveness']:.2f} deviations off."
-            )
-        if (own["minimality"] or 0) > _POOR_MINIMALITY:
-            found.append(
-                f"Setting {name} moves concepts that it does not cause, by {own['minimality']:.2f} deviations."
-            )
-    if scores["psnr"] < _POOR_PSNR:
-        found.append(f"Pictures are redrawn only roughly, at {scores['psnr']:.1f} dB.")
-    return found
 
 
 def write_report(model: ConceptModel, data: Data, scores: dict[str, Any], folder: Path, title: str) -> Path:

@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from cvae_fast import graph as graphs
-from cvae_fast.concept_model import ConceptModel
+from cvae_fast.causal import graph as graphs
 from cvae_fast.errors import InputError
 from cvae_fast.files import CONFIG, METRICS, WEIGHTS, replacing, write_json
-from cvae_fast.methods import METHODS
+from cvae_fast.models.interface import ConceptModel
+from cvae_fast.models.methods import METHODS
 from cvae_fast.runs.workspace import workspace_of
 
 FORMAT = 1

@@ -11,19 +11,19 @@ import pandas as pd
 import torch
 from torch import nn
 
-from cvae_fast import methods
-from cvae_fast.concept_model import ConceptModel, Options
+from cvae_fast.causal.discovery import discover
+from cvae_fast.causal.discovery.regression import Mechanism
+from cvae_fast.causal.graph import Edges, Graph
 from cvae_fast.data.dataset import Data
-from cvae_fast.discovery import discover
-from cvae_fast.discovery.regression import Mechanism
 from cvae_fast.errors import InputError, TrainingError, check_choice
-from cvae_fast.evaluation import evaluate
 from cvae_fast.files import METRICS, write_json
-from cvae_fast.graph import Edges, Graph
+from cvae_fast.models import methods
+from cvae_fast.models.interface import ConceptModel, Options
 from cvae_fast.nets.choice import Networks
 from cvae_fast.report.page import write_report
 from cvae_fast.runs import folder
 from cvae_fast.runs.workspace import building
+from cvae_fast.scoring.evaluate import evaluate
 from cvae_fast.train.devices import choose_device, from_first_process, process_group
 from cvae_fast.train.loop import Callback, Progress, Schedule, train
 

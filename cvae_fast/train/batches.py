@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cvae_fast.concept_model import RowChooser
 from cvae_fast.data.dataset import Split
+from cvae_fast.models.interface import RowChooser
 
 
 class Batches:

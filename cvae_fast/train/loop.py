@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cvae_fast.concept_model import ConceptModel
 from cvae_fast.data.dataset import Split
 from cvae_fast.errors import InputError, TrainingError
 from cvae_fast.files import CHECKPOINT, LOSSES
+from cvae_fast.models.interface import ConceptModel
 from cvae_fast.profiling import span
 from cvae_fast.runs.folder import save_tensors
 from cvae_fast.train.batches import Batches

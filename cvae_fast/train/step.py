@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from cvae_fast.concept_model import ConceptModel, Recipe
 from cvae_fast.data.images import as_floats
+from cvae_fast.models.interface import ConceptModel, Recipe
 from cvae_fast.profiling import span
 
 _WARM_UP, _DECAY = 0.015, 0.6  # shares of training

@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 import torch
 
-from bench import accuracy, cases
+from bench import accuracy
+from bench.operators import cases
 from cvae_fast import _cpu, ops
 from cvae_fast.ops import backends
 from cvae_fast.ops.problem import OPERATORS
@@ -45,7 +46,7 @@ TARGETS = {
 GPU_TARGETS = {"triton": Target("triton", "cuda"), "cuda": Target("cuda", "cuda")}
 DEFAULT = [*TARGETS, *(name for name in GPU_TARGETS if torch.cuda.is_available() and not backends.obstacle(name))]
 CHOSEN = os.environ.get("CVAE_FAST_TARGETS", ",".join(DEFAULT)).split(",")
-# These two need a process of their own; tests/test_emulation.py starts them.
+# These two need a process of their own; tests/ops/test_emulation.py starts them.
 TARGETS |= GPU_TARGETS | {"triton-interpreter": Target("triton"), "cuda-shim": Target("cuda")}
 
 

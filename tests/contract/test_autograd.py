@@ -5,7 +5,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from bench import accuracy
-from bench.cases import Shape
+from bench.operators.cases import Shape
 from cvae_fast.ops.problem import OPERATORS
 
 TINY = Shape(3, 3, 2, 3)

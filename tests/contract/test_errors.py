@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.cases import Shape
+from bench.operators.cases import Shape
 
 NAMES = ("A", "eps", "w1", "b1", "w2", "b2")
 

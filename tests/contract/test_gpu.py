@@ -5,8 +5,9 @@ import ctypes
 import pytest
 import torch
 
-from bench import accuracy, cases
-from bench.cases import PAPER, Shape
+from bench import accuracy
+from bench.operators import cases
+from bench.operators.cases import PAPER, Shape
 from cvae_fast import ops
 from cvae_fast.ops import backends
 from cvae_fast.ops.problem import OPERATORS, describe

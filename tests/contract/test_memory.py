@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import accuracy
-from bench.cases import Shape
+from bench.operators.cases import Shape
 
 ODD_SHAPES = [Shape(21, 5, 3, 7), Shape(3, 3, 5, 19, paired=False, G=2, d_out=2)]
 GUARD = 64

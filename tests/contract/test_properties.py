@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench import accuracy
-from bench.cases import Shape
+from bench.operators.cases import Shape
 
 shapes = st.tuples(st.integers(1, 20), st.integers(1, 9), st.integers(1, 5), st.integers(1, 9), st.booleans()).map(
     lambda sizes: Shape(*sizes)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench import accuracy
-from bench.cases import PAPER, Shape
+from bench.operators.cases import PAPER, Shape
 
 SMALL_SHAPES = [
     PAPER,

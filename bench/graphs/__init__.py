@@ -1,0 +1,1 @@
+"""Graph learning beside its rivals."""

@@ -1,0 +1,1 @@
+"""Scenes and judges for the models' benchmarks."""

@@ -1,0 +1,1 @@
+"""The operators' benchmark, behind `python -m bench`."""

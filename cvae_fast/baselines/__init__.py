@@ -1,6 +1,0 @@
-"""The methods that the paper compares with, on our backbone. docs/comparison.md describes each."""
-
-from cvae_fast.baselines.supervised import ConditionalVAE, InverseGraphicsNetwork
-from cvae_fast.baselines.unsupervised import BetaVAE, LadderVAE, UnsupervisedCausalVAE
-
-__all__ = ["BetaVAE", "ConditionalVAE", "InverseGraphicsNetwork", "LadderVAE", "UnsupervisedCausalVAE"]

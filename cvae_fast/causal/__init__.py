@@ -1,0 +1,1 @@
+"""Concepts, their graph and their structural causal model: tables only, no images."""

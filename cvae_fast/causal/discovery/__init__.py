@@ -1,0 +1,144 @@
+"""Learns the causal graph of labelled concepts. docs/graphs.md explains the method."""
+
+from collections.abc import Iterable, Sequence
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from cvae_fast.causal.discovery.columns import Columns, check_columns
+from cvae_fast.causal.discovery.families import Family, FamilyScorer
+from cvae_fast.causal.discovery.orders import Integers, Mask, OrderSearch
+from cvae_fast.causal.discovery.regression import Mechanism
+from cvae_fast.causal.discovery.relaxation import relax
+from cvae_fast.causal.graph import Edges, Graph, Knowledge, from_records
+from cvae_fast.data.tables import numbers_of
+from cvae_fast.errors import check_choice
+
+_BOOTSTRAP_SAMPLES = 100
+_CONFIDENT = 0.9
+_ROUNDS = 2
+# Shares of the samples. Two causes of one effect are joined in four of their six orders, so adding takes more.
+_TO_KEEP, _TO_ADD, _OWN_SAY = 0.5, 0.75, 0.1
+
+
+def discover(
+    table: pd.DataFrame,
+    seed: int = 0,
+    *,
+    require: Edges = (),
+    forbid: Edges = (),
+    tiers: Iterable[Iterable[str]] = (),
+    graph: Edges | Graph | None = None,
+    mechanism: Mechanism = "nonlinear",
+    backend: str = "auto",
+) -> Graph:
+    """The DAG over the columns of `table`. An empty cell is an unknown value.
+
+    Edges carry `weight` (−1..1), `confidence`, `reverse_confidence` and `uncertain`. `graph.graph["history"]`
+    holds |A| during training, `[snapshots,n,n]`.
+    """
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"table must be a pandas DataFrame, got {type(table).__name__}")
+    check_choice("mechanism", mechanism, Mechanism)
+    names, values = list(table.columns), numbers_of(table)
+    check_columns(values, names)
+    knowledge = Knowledge.of(names, require, forbid, tiers, graph)
+    with torch.inference_mode(False), torch.enable_grad():
+        return _learn(values, names, knowledge, mechanism, backend, seed)
+
+
+def _learn(
+    values: NDArray[np.float64],
+    names: Sequence[str],
+    knowledge: Knowledge,
+    mechanism: Mechanism,
+    backend: str,
+    seed: int,
+) -> Graph:
+    rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
+    columns = Columns.of(values, rng)
+    knowledge = knowledge.reordered(columns.order)
+    free = knowledge.allowed & ~knowledge.required
+    scorer = FamilyScorer(columns, _BOOTSTRAP_SAMPLES, mechanism, backend, generator)
+
+    relaxed = relax(columns, torch.from_numpy(knowledge.allowed), mechanism, backend, generator)
+    starts = np.stack([_order_of(strengths, knowledge.required) for strengths in relaxed.strengths.numpy()])
+    promise = (relaxed.dependence + relaxed.dependence.T + relaxed.history[-1] + relaxed.history[-1].T).numpy()
+    for round_ in range(_ROUNDS):
+        graphs, order = OrderSearch(_candidates(promise, free), knowledge.required, scorer).graphs(starts, rng)
+        if free.sum(0).max() <= _candidate_count(len(names)) or round_ == _ROUNDS - 1:
+            break
+        # With an order in hand, a concept's descendants no longer hide its weaker parents.
+        earlier = np.argsort(order)[:, None] < np.argsort(order)
+        ordered = relax(columns, torch.from_numpy(knowledge.allowed & earlier), mechanism, backend, generator)
+        share = graphs.mean(0)
+        promise, starts = ordered.dependence.numpy() + share + 0.15 * share.T + 0.02 * promise, order[None]
+
+    back = np.argsort(columns.order)
+    confidence = graphs[1:].mean(0)
+    edges = _consensus(graphs[0], confidence)
+    weights = _weights(edges, scorer, values[:, columns.order])
+    records = [
+        {
+            "cause": names[cause],
+            "effect": names[effect],
+            "weight": round(weights[back[cause], back[effect]], 3),
+            "confidence": float(confidence[back[cause], back[effect]]),
+            "reverse_confidence": float(confidence[back[effect], back[cause]]),
+            "uncertain": bool(confidence[back[cause], back[effect]] < _CONFIDENT),
+        }
+        for cause, effect in np.argwhere(edges[np.ix_(back, back)])
+    ]
+    found = from_records(names, records)
+    found.graph["history"] = relaxed.history[:, back][:, :, back].numpy()
+    return found
+
+
+def _consensus(whole: Mask, confidence: NDArray[np.floating]) -> Mask:
+    """The graph of all the rows, corrected by the bootstrap samples, since any one graph has edges that fit only
+    its own sample. The surest edges go in first; one that would close a cycle is turned round or left out."""
+    joined = confidence + confidence.T > np.where(whole | whole.T, _TO_KEEP, _TO_ADD)
+    support, found = confidence + _OWN_SAY * whole, nx.empty_graph(len(whole), nx.DiGraph)
+    for cause, effect in sorted(np.argwhere(joined & (confidence > 0)).tolist(), key=lambda edge: -support[*edge]):
+        if not nx.has_path(found, effect, cause):
+            found.add_edge(cause, effect)
+    return nx.to_numpy_array(found) > 0
+
+
+def _candidate_count(n: int) -> int:
+    """Each further candidate doubles the families to fit."""
+    return 8 if n <= 24 else 7 if n <= 100 else 5
+
+
+def _candidates(promise: NDArray[np.floating], free: Mask) -> list[list[int]]:
+    ranked = np.argsort(-promise, axis=0, kind="stable")
+    return [[int(j) for j in ranked[:, i] if free[j, i]][: _candidate_count(len(free))] for i in range(len(free))]
+
+
+def _order_of(strengths: NDArray[np.floating], required: Mask) -> Integers:
+    """A causal order for a nearly acyclic A: next comes the concept least caused by those that are left."""
+    incoming = strengths.astype(np.float64) ** 2 + 1e6 * required
+    left, order = incoming.sum(0), []
+    for _ in range(len(incoming)):
+        order.append(int(left.argmin()))
+        left -= incoming[order[-1]]
+        left[order[-1]] = np.inf
+    return np.array(order)
+
+
+def _weights(edges: Mask, scorer: FamilyScorer, values: NDArray[np.float64]) -> dict[tuple[int, int], float]:
+    """Each edge's partial correlation: its size from the likelihood that it gains, its sign from a linear fit."""
+    weights = {}
+    whole = [Family(i, tuple(np.flatnonzero(edges[:, i]).tolist())) for i in range(len(edges))]
+    parts = {(j, i): Family(i, tuple(k for k in parents if k != j)) for i, parents in whole for j in parents}
+    likelihood = dict(zip([*whole, *parts.values()], scorer([*whole, *parts.values()]).plain, strict=True))
+    scaled = np.nan_to_num((values - np.nanmean(values, 0)) / np.nanstd(values, 0))
+    for i, parents in whole:
+        slopes = np.linalg.lstsq(scaled[:, list(parents)], scaled[:, i])[0]
+        for j, slope in zip(parents, slopes, strict=True):
+            gain = max(0, likelihood[parts[j, i]] - likelihood[whole[i]])
+            weights[j, i] = float(np.copysign(np.sqrt(1 - np.exp(-2 * gain)), slope))
+    return weights

@@ -1,0 +1,87 @@
+"""The labels as graph learning sees them: checked, free of units, and in an order that the user did not choose."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cvae_fast.errors import InputError, raise_together
+
+FEWEST_ROWS = 20
+MOST_COLUMNS = 1024
+# More rows than this change the scores by less than the small networks' own fitting error.
+_MOST_ROWS = 4096
+_HEAVY_TAILED = 0.85  # correlation with its own normal scores; an exponential has 0.9, a log-normal 0.76
+
+
+def check_columns(values: NDArray[np.float64], names: Sequence[str]) -> None:
+    """Raises one error for all the columns of `values` `[N,n]` that nothing can be learned from."""
+    if not 0 < len(names) <= MOST_COLUMNS:
+        raise InputError(f"there must be 1 to {MOST_COLUMNS} concepts, got {len(names)}")
+    problems = [f"{name!r} names two columns" for i, name in enumerate(names) if name in names[:i]]
+    seen: dict[bytes, str] = {}
+    for name, column in zip(names, values.T, strict=True):
+        known = column[~np.isnan(column)]
+        if len(known) < FEWEST_ROWS:
+            problems.append(f"too few rows: {name!r} has {len(known)} values, and needs {FEWEST_ROWS}")
+        elif np.isinf(known).any():
+            problems.append(f"{name!r} holds an infinite value")
+        elif known.min() == known.max():
+            problems.append(f"{name!r} is constant")
+        else:
+            # Ranks would also match a rising function of the column, which is a legitimate effect.
+            shape = np.nan_to_num((column - known.mean()) / known.std(), nan=np.pi)
+            if (twin := seen.setdefault(hashlib.sha1((shape.round(7) + 0).tobytes()).digest(), name)) != name:
+                problems.append(f"{name!r} duplicates {twin!r}")
+    raise_together(problems)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Every tensor is `[n,N]`, or `[n]`. An unknown value is 0 in `values`."""
+
+    order: NDArray[np.intp]  # the user's position of each column
+    values: Tensor  # standardised
+    known: Tensor
+    binary: Tensor
+    step: Tensor  # the gap between a rounded column's levels
+
+    @property
+    def targets(self) -> Tensor:
+        """`values`, with binary columns as 0 and 1."""
+        return torch.where(self.binary[:, None], (self.values > 0).float(), self.values)
+
+    @classmethod
+    def of(cls, values: NDArray[np.float64], rng: np.random.Generator) -> "Columns":
+        # The best-labelled rows first, in random order.
+        rows = rng.permutation(len(values))
+        unknown = np.isnan(values).sum(1)[rows]
+        kept = np.argsort(unknown, kind="stable")[: min(_MOST_ROWS, (unknown < values.shape[1]).sum())]
+        scores = np.stack([_normal_scores_if_heavy_tailed(column) for column in values[rows[np.sort(kept)]].T], axis=1)
+        centred = (scores - np.nanmean(scores, 0)) / np.nanstd(scores, 0).clip(min=1e-300)
+        known = ~np.isnan(centred)
+        levels = [np.unique(column[mask]) for column, mask in zip(centred.T, known.T, strict=True)]
+        binary = np.array([len(level) == 2 for level in levels])
+        step = np.array([np.median(np.diff(level)) if len(level) > 2 else 0 for level in levels])
+        scaled = np.nan_to_num(centred)
+        # One random projection fixes each column's sign and place, whatever they were in the user's table.
+        key = rng.normal(size=len(scaled)) @ scaled
+        order = np.argsort(np.abs(key))
+        signed = (scaled * np.where(key < 0, -1, 1)).round(4)
+        tensors = (torch.tensor(np.ascontiguousarray(x.T[order])) for x in (signed, known, binary, step))
+        return cls(order, *(x.float() if x.is_floating_point() else x for x in tensors))
+
+
+def _normal_scores_if_heavy_tailed(column: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A heavy-tailed column becomes its normal scores, or a few rows would decide every fit. Others stay."""
+    known = ~np.isnan(column)
+    _, level, counts = np.unique(column[known], return_inverse=True, return_counts=True)
+    if len(counts) <= 2:
+        return column
+    scores = np.full_like(column, np.nan)
+    scores[known] = torch.special.ndtri(torch.tensor((counts.cumsum() - counts / 2) / known.sum())).numpy()[level]
+    return scores if np.corrcoef(scores[known], column[known])[0, 1] < _HEAVY_TAILED else column

@@ -1,0 +1,1 @@
+"""CausalVAE, the baselines and the authors' network, behind one interface."""

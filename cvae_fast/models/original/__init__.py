@@ -1,0 +1,1 @@
+"""The authors' network and recipe. `cvae_fast.original` is its public face."""

@@ -1,0 +1,171 @@
+"""Training's promises: the same bits, nothing lost, and several processes as one."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import networkx as nx
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cvae_fast as cf
+from cvae_fast.models.interface import Options
+from cvae_fast.models.methods import COMPARED
+from cvae_fast.train import loop
+from cvae_fast.train.batches import Batches
+from cvae_fast.train.step import Step
+from tests.samples import command
+
+QUICK = ("--graph", "cause:effect", "--steps", 150, "--device", "cpu")
+CHECKPOINT_OFTEN = (
+    "from cvae_fast import cli; from cvae_fast.train import loop; loop.CHECKPOINT_SECONDS = 0; cli.main()"
+)
+
+
+def contents(run):
+    return {name: (run / name).read_bytes() for name in ("model.safetensors", "losses.csv")}
+
+
+@pytest.fixture(scope="module")
+def unbroken(bars_folder, tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "unbroken"
+    assert command("train", bars_folder, *QUICK, "--out", run) is None
+    return run
+
+
+def test_the_run_folder(unbroken):
+    files = {"config.json", "model.safetensors", "metrics.json", "losses.csv", "report.html", "interventions.png"}
+    assert {path.name for path in unbroken.iterdir()} == files
+    assert [path.name for path in unbroken.parent.iterdir()] == ["unbroken"]
+    losses = pd.read_csv(unbroken / "losses.csv", index_col="step")
+    assert list(losses.index) == list(range(1, 151))
+    assert {"reconstruction", "kl_eps", "kl_z", "acyclicity", "label", "mask"} <= set(losses)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_resuming_after_a_signal_gives_the_same_bits(bars_folder, unbroken, tmp_path, stop):
+    arguments = ["train", bars_folder, *QUICK, "--out", tmp_path / "run"]
+    command_line = [
+        sys.executable,
+        "-c",
+        f"import signal; signal.signal(2, signal.default_int_handler); {CHECKPOINT_OFTEN}",
+    ]
+    process = subprocess.Popen([*command_line, *map(str, arguments)], stderr=subprocess.PIPE, text=True)
+    while not (tmp_path / "run.partial" / "checkpoint.safetensors").exists():
+        assert process.poll() is None
+        time.sleep(0.005)
+    process.send_signal(stop)
+    assert "Traceback" not in process.communicate()[1]
+    assert not (tmp_path / "run").exists()
+    assert "--resume" in command(*arguments)
+    assert command(*arguments, "--resume") is None
+    assert contents(tmp_path / "run") == contents(unbroken)
+
+
+def test_resuming_after_a_full_disk(bars_folder, unbroken, tmp_path, monkeypatch):
+    arguments, save_file = ["train", bars_folder, *QUICK, "--out", tmp_path / "run"], safetensors.torch.save_file
+
+    def fills_up(tensors, path, metadata):
+        if metadata["step"] == "50":
+            return save_file(tensors, path, metadata)
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(safetensors.torch, "save_file", fills_up)
+        assert "No space left" in command(*arguments)
+    assert "other data or settings" in command(*arguments, "--resume", "--seed", 1)
+    assert command(*arguments, "--resume") is None
+    assert contents(tmp_path / "run") == contents(unbroken)
+
+
+def test_an_earlier_run_survives_refusals_and_a_loss_that_turns_nan(bars_folder, unbroken, tmp_path):
+    class Broken(nn.LazyLinear):
+        cls_to_become = None
+
+        def forward(self, latents):
+            return super().forward(latents) * torch.nan
+
+    before = contents(unbroken)
+    assert "already holds a run" in command("train", bars_folder, "--out", unbroken)
+    assert "is not a run folder" in command("train", bars_folder, "--out", bars_folder, "--overwrite")
+    assert "does not exist" in command("train", tmp_path / "nowhere", "--out", unbroken, "--overwrite")
+    assert "unknown concept 'x'" in command("train", bars_folder, "--concepts", "x", "--out", unbroken, "--overwrite")
+    with pytest.raises(RuntimeError, match="the loss turned NaN at step 1, in its reconstruction term"):
+        cf.fit(cf.load_data(bars_folder), out=unbroken, overwrite=True, graph=[], decoder=Broken(24 * 16))
+    assert contents(unbroken) == before
+    assert [path.name for path in unbroken.parent.iterdir()] == ["unbroken"]
+
+
+def test_overwriting_when_asked_and_the_callback(bars_folder, unbroken, tmp_path):
+    run, seen, state = shutil.copytree(unbroken, tmp_path / "run"), [], torch.get_rng_state()
+    cf.fit(cf.load_data(bars_folder), out=run, overwrite=True, graph=[], steps=60, callback=seen.append)
+    assert not cf.load(run).graph.edges
+    assert [(progress.step, progress.steps) for progress in seen] == [(50, 60), (60, 60)]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+# The same thread count on both sides: the label stages' many steps would magnify a difference in rounding.
+ONE_THREAD = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def in_two_processes(*arguments):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    return subprocess.check_output([sys.executable, *torchrun, *arguments], env=ONE_THREAD, text=True, timeout=200)
+
+
+def test_no_communication_thread_outlives_training(bars_folder, tmp_path):
+    """One that did would now and then abort its process at exit, and torchrun would then kill the others."""
+    (tmp_path / "script.py").write_text(
+        "import pathlib, sys, cvae_fast as cf\n"
+        "def threads(): return sum('gloo' in x.read_text() for x in pathlib.Path('/proc/self/task').glob('*/comm'))\n"
+        "during = []\n"
+        "data = cf.load_data(sys.argv[1])\n"
+        "cf.fit(data, graph=[], steps=2, device='cpu', callback=lambda _: during.append(threads()))\n"
+        "assert all(during) and threads() == 0\n"
+        "print('checked', len(during))\n"
+    )
+    assert "checked 1" in in_two_processes(tmp_path / "script.py", bars_folder)
+
+
+def test_two_processes_match_one_with_the_doubled_batch(bars_folder, tmp_path):
+    arguments = [*map(str, ("train", bars_folder, "--graph", "cause:effect", "--steps", 12, "--device", "cpu"))]
+    printed = in_two_processes("-m", "cvae_fast", *arguments, "--batch-size", "32", "--out", tmp_path / "two")
+    assert printed.count("wrote") == 1
+    alone = [sys.executable, "-m", "cvae_fast", *arguments, "--batch-size", "64", "--out", tmp_path / "one"]
+    subprocess.run(alone, env=ONE_THREAD, check=True)
+    one, two = (pd.read_csv(tmp_path / name / "losses.csv") for name in ("one", "two"))
+    pd.testing.assert_frame_equal(one, two, rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("method", "networks"), [*((method, "scene") for method in COMPARED), ("causalvae", "natural")]
+)
+def test_a_mixed_precision_step_never_reads_a_value_on_the_host(bars_folder, method, networks):
+    class NoSync(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert not {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded} & set(func.tags), func
+            assert func not in (torch.ops.aten.nonzero.default, torch.ops.aten.lift_fresh.default), func
+            return func(*args, **(kwargs or {}))
+
+    data = cf.load_data(bars_folder)
+    model = COMPARED[method].for_data(
+        data, lambda _: nx.DiGraph({"cause": ["effect"], "effect": [], "other": []}), Options(networks=networks)
+    )
+    step = Step(model, model.recipe(1), mixed_precision=True)
+    inputs = Batches(data.train, 64, model.noise_size, 0, model.device)(0, 0.7)
+    first = step(*inputs)
+    with NoSync():
+        later = [step(*inputs) for _ in range(10)]
+    assert later[-1].sum() < first.sum()
+    # DistributedDataParallel stalls on a parameter that takes no part.
+    assert all(parameter.grad is not None for parameter in model.parameters())
