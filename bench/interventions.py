@@ -1,69 +1,88 @@
 """`python -m bench.interventions SCENE`: default runs against the simulator's counterfactual pictures."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
+import pandas as pd
 import torch
 import typer
 from typer import Argument, Option
 
 import cvae_fast as cf
+from bench.models import Runs, trained
 from bench.models.garden import Garden
+from bench.models.studio import Studio
 from cvae_fast.causal.graph import structural_hamming_distance
 from cvae_fast.data.dataset import Data, Split
-from cvae_fast.data.images import as_floats
-from cvae_fast.data.scenes import SCENES, Scene
+from cvae_fast.data.pixels import as_floats
+from cvae_fast.data.scenes import SCENES as BUILT_IN
+from cvae_fast.data.scenes import Scene
 from cvae_fast.models.interface import ConceptModel
-from cvae_fast.report.grids import Cell, as_image, grid
+from cvae_fast.report.grids import Cell, as_image, grid, sweep_of
 from cvae_fast.scoring.evaluate import against_simulator
 
+SCENES: dict[str, Scene] = {**BUILT_IN, "garden": Garden(), "studio": Studio()}
 
-def garden_data(scene: Garden) -> tuple[Data, torch.Tensor]:
-    """The data without the sky, and the held-out pictures' values with it."""
-    values = torch.from_numpy(scene.values()).float()
-    images, held_out = scene.render(values), torch.from_numpy(scene.held_out(len(values)))
-    train, test = (Split(images[rows], values[rows, : scene.labelled]) for rows in (~held_out, held_out))
-    return Data(list(scene.concepts[: scene.labelled]), train, test), values[held_out]
+
+def scene_data(scene: Scene, labelled: float) -> tuple[Data, torch.Tensor]:
+    """The data, with labels on that fraction of its training pictures; and all of the held-out pictures' values."""
+    values = scene.values()
+    held_out, count = scene.held_out(len(values)), getattr(scene, "labelled", None)
+    table = pd.DataFrame(values[:, :count], columns=list(scene.concepts[:count]))
+    table[~held_out & (np.random.default_rng(0).random(len(values)) >= labelled)] = np.nan
+    kinds = dict.fromkeys(scene.concepts, "continuous") if count is None else None
+    data = cf.load_data(scene.render(values), table.assign(split=np.where(held_out, "test", "train")), kinds=kinds)
+    return data, torch.from_numpy(values[held_out])
 
 
 def picture(model: ConceptModel, scene: Scene, image: torch.Tensor, values: torch.Tensor, path: Path) -> None:
     """One image with each concept set far from its own value, above the truth."""
     ours, truths = [Cell(image[0], "given")], [Cell(image[0], "given")]
     for i, name in enumerate(model.concepts):
-        low, high = model.units.low[i].item(), model.units.high[i].item()
-        value = round(low + (high - low) * (0.8 if values[0, i] < (low + high) / 2 else 0.2))
-        ours.append(Cell(model.counterfactual(image, {name: value}).images[0], f"set {name} = {value}"))
+        sweep = sweep_of(model, i, 6)
+        value = round(
+            float(
+                sweep[1 if len(sweep) > 3 else 0]
+                if values[0, i] > sweep.mean()
+                else sweep[-2 if len(sweep) > 3 else -1]
+            ),
+            2,
+        )
+        ours.append(Cell(model.counterfactual(image, {name: value}).images[0], f"set {name} = {value:g}"))
         truths.append(Cell(scene.render(scene.counterfactual(values, {name: value}))[0], "the simulator's"))
     as_image(grid([ours, truths])).save(path, optimize=True)
 
 
 def main(
-    name: Annotated[str, Argument(help="pendulum, flow or garden.")],
+    name: Annotated[str, Argument(help="pendulum, flow, garden or studio.")],
     seed: Annotated[list[int] | None, Option(help="Repeatable; by default 0, 1 and 2.")] = None,
-    labelled: Annotated[float, Option(help="The share of training images that keep their labels.")] = 1.0,
-    runs: Annotated[Path, Option(help="Runs are kept here, and reused.")] = Path("runs"),
+    labelled: Annotated[float, Option(help="The fraction of training images that keep their labels.")] = 1.0,
+    runs: Runs = Path("runs"),
     grid_file: Annotated[Path | None, Option("--picture", help="Draw an example beside the truth.")] = None,
 ) -> None:
-    scene = Garden() if name == "garden" else SCENES[name]
-    data, truth = garden_data(scene) if isinstance(scene, Garden) else (data := cf.load_data(name), data.test.labels)
-    hidden = torch.rand(len(data.train), 1, generator=torch.Generator().manual_seed(0)) >= labelled
-    data = replace(data, train=replace(data.train, labels=data.train.labels.masked_fill(hidden, torch.nan)))
+    scene = SCENES[name]
+    data, truth = scene_data(scene, labelled)
+    edges = {(cause, effect) for cause, effect in scene.edges if cause in data.concepts}
     images, values = Split(data.test.images, truth).sample(512)
     readings = []
     for each in seed or range(3):
         run = runs / (f"{name}-{each}" if labelled == 1 else f"{name}-{labelled:g}-{each}")
-        model = cf.load(run) if run.exists() else cf.fit(data, each, run)
+        model = trained(data, each, run)
         scores, rng = cf.evaluate(model, data), np.random.default_rng(0)
         ratios = {}
-        for concept, low, high in zip(model.concepts, model.units.low.tolist(), model.units.high.tolist(), strict=True):
-            do = {concept: rng.uniform(low, high, len(images))}
+        for variable, low, high in zip(
+            model.variables, model.units.low.tolist(), model.units.high.tolist(), strict=True
+        ):
+            do = {variable.name: variable.random(low, high, len(images), rng)}
             result = model.counterfactual(images, do).images
-            ratios[concept] = against_simulator(result, scene, as_floats(images), values, do)
+            ratios[variable.name] = against_simulator(result, scene, as_floats(images), values, do)
+        with torch.no_grad():
+            alone = cf.metrics.psnr(model.decode(model.infer(as_floats(images))), as_floats(images))
         print(
-            f"seed {each}: MIC {scores['mic']:.1f}, TIC {scores['tic']:.1f}, PSNR {scores['psnr']:.1f}, "
-            f"SHD {structural_hamming_distance(model.graph.edges, scene.edges)}, error ratios",
+            f"seed {each}: MIC {scores['mic']:.1f}, TIC {scores['tic']:.1f}, PSNR {scores['psnr']:.1f} "
+            f"({alone:.1f} without the detail code), "
+            f"SHD {structural_hamming_distance(model.graph.edges, edges)}, error ratios",
             ", ".join(f"{concept} {ratio:.3f}" for concept, ratio in ratios.items()),
             flush=True,
         )

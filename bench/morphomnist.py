@@ -6,19 +6,19 @@ The folder holds Morpho-MNIST's IDX file of pictures, its sheet, and the IDX fil
 import gzip
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
+import pandas as pd
 import torch
 import typer
-from torch import Tensor, nn
-from typer import Option
+from torch import Tensor
 
 import cvae_fast as cf
-from cvae_fast.data.dataset import Data, held_out_fifth
-from cvae_fast.data.images import as_floats
+from bench.models import Picture, Runs, save_rows, trained
+from bench.models.judges import digit_judge, ink
+from cvae_fast.data.dataset import Data
+from cvae_fast.data.pixels import as_floats
 from cvae_fast.models.interface import ConceptModel
-from cvae_fast.report.grids import Cell, as_image, grid
 
 Measure = Callable[[Tensor], Tensor]
 
@@ -29,35 +29,16 @@ def intensity(images: Tensor) -> Tensor:
     return 255 * pixels.where(pixels >= pixels.amax(1, keepdim=True) / 2, torch.nan).nanmedian(1).values
 
 
-def _ink(images: Tensor) -> Tensor:
-    return images / images.amax((2, 3), keepdim=True).clamp(min=1e-3)
-
-
 def thickness_gauge(images: Tensor, labels: Tensor) -> Measure:
     """The ink's area over its outline's length, in the labels' units by a straight line fitted to real digits."""
 
     def terms(x: Tensor) -> Tensor:
-        ink = _ink(x)
-        ratio = ink.sum((1, 2, 3)) / torch.hypot(*torch.gradient(ink, dim=(2, 3))).sum((1, 2, 3))
+        strokes = ink(x)
+        ratio = strokes.sum((1, 2, 3)) / torch.hypot(*torch.gradient(strokes, dim=(2, 3))).sum((1, 2, 3))
         return torch.stack([ratio, torch.ones_like(ratio)], 1)
 
     line = torch.linalg.lstsq(terms(images), labels[:, None]).solution[:, 0]
     return lambda x: terms(x) @ line
-
-
-def digit_classifier(images: Tensor, digits: Tensor, steps: int = 4000) -> Measure:
-    """Shares nothing with the model, and sees only real digits."""
-    torch.manual_seed(0)
-    layers = nn.Conv2d(1, 16, 5, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU(), nn.Flatten()
-    network = nn.Sequential(*layers, nn.Linear(800, 128), nn.ReLU(), nn.Linear(128, 10))
-    optimiser = torch.optim.Adam(network.parameters(), fused=True)
-    for step in range(steps):
-        rows, shift = torch.randint(len(images), (64,)), (step % 3 - 1, step // 3 % 3 - 1)
-        optimiser.param_groups[0]["lr"] = 3e-3 * (1 - step / steps)
-        optimiser.zero_grad()
-        nn.functional.cross_entropy(network(_ink(images[rows]).roll(shift, (2, 3))), digits[rows]).backward()
-        optimiser.step()
-    return lambda x: network(_ink(x)).argmax(1)
 
 
 def _expected_intensity(thickness: Tensor, before: Tensor) -> Tensor:
@@ -70,19 +51,21 @@ def measure(model: ConceptModel, data: Data, classify: Measure) -> dict[str, Ten
     """Prints a table, and returns the pictures. New values are other digits' labels."""
     images, labels = as_floats(data.test.images), data.test.labels
     thickness = thickness_gauge(as_floats(data.train.images), data.train.labels[:, 0])
-    new_thickness, new_intensity = data.train.labels[: len(images)].T
+    new_thickness, new_intensity, _ = data.train.labels[: len(images)].T
+    digits, others = classify(images), (labels[:, 2] + 1 + torch.arange(len(images)) % 9) % 10
     thicker = model.counterfactual(images, {"thickness": new_thickness})
     brighter = model.counterfactual(images, {"intensity": new_intensity})
+    renumbered = model.counterfactual(images, {"digit": others})
     cases = {
-        "given": (images, labels[:, 0], labels[:, 1]),
-        "set thickness": (thicker.images, new_thickness, thicker.values[:, 1]),
-        "set intensity": (brighter.images, labels[:, 0], new_intensity),
+        "real digits": (images, labels[:, 0], labels[:, 1], labels[:, 2]),
+        "set thickness": (thicker.images, new_thickness, thicker.values[:, 1], digits),
+        "set intensity": (brighter.images, labels[:, 0], new_intensity, digits),
+        "set another digit": (renumbered.images, renumbered.values[:, 0], renumbered.values[:, 1], others),
     }
-    print("| | thickness off by | intensity off by | same digit |\n|---|--:|--:|--:|")
-    for name, (pictures, thick, bright) in cases.items():
+    print("| | thickness off by | intensity off by | right digit |\n|---|--:|--:|--:|")
+    for name, (pictures, thick, bright, digit) in cases.items():
         errors = (thickness(pictures) - thick).abs().mean(), (intensity(pictures) - bright).abs().mean()
-        kept = (classify(pictures) == classify(images)).float().mean()
-        print(f"| {name} | {errors[0]:.2f} | {errors[1]:.1f} | {kept:.1%} |")
+        print(f"| {name} | {errors[0]:.2f} | {errors[1]:.1f} | {(classify(pictures) == digit).float().mean():.1%} |")
     truth = _expected_intensity(new_thickness, labels)
     print(
         f"With thickness set, intensity should move by {(truth - labels[:, 1]).abs().mean():.1f}, "
@@ -91,25 +74,13 @@ def measure(model: ConceptModel, data: Data, classify: Measure) -> dict[str, Ten
     return {name: case[0] for name, case in cases.items()}
 
 
-def main(
-    folder: Path,
-    seed: int = 0,
-    runs: Annotated[Path, Option(help="Runs are kept here, and reused.")] = Path("runs"),
-    picture: Annotated[Path | None, Option(help="Draw some examples.")] = None,
-) -> None:
-    data, run = cf.load_data(folder, concepts=["thickness", "intensity"]), runs / f"morphomnist-{seed}"
-    model = cf.load(run) if run.exists() else cf.fit(data, seed, run)
+def main(folder: Path, seed: int = 0, runs: Runs = Path("runs"), picture: Picture = None) -> None:
     classes = np.frombuffer(gzip.decompress(next(folder.glob("*-labels-idx1-ubyte.gz")).read_bytes())[8:], np.uint8)
-    digits, held_out = torch.tensor(classes).long(), torch.tensor(held_out_fifth(np.zeros((len(classes), 1))))
-    classify = digit_classifier(as_floats(data.train.images), digits[~held_out])
+    data = cf.load_data(folder, pd.read_csv(next(folder.glob("*-morpho.csv"))).assign(digit=classes))
+    model = trained(data, seed, runs / f"morphomnist-{seed}")
     print(cf.graph.describe(model.graph))
     print(f"PSNR {cf.metrics.psnr(model.reconstruct(data.test.images), as_floats(data.test.images)):.1f} dB")
-    print(
-        f"the classifier's accuracy: {(classify(as_floats(data.test.images)) == digits[held_out]).float().mean():.1%}"
-    )
-    rows = measure(model, data, classify)
-    if picture:
-        as_image(grid([[Cell(x, title) for x in row[:8]] for title, row in rows.items()])).save(picture, optimize=True)
+    save_rows(measure(model, data, digit_judge(data.train.images, data.train.labels[:, 2].long())), picture)
 
 
 if __name__ == "__main__":

@@ -5,20 +5,20 @@ of each photograph's width is held out.
 """
 
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
+import pandas as pd
 import torch
 import typer
 from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageFilter
 from torch import Tensor
-from typer import Option
 
 import cvae_fast as cf
-from cvae_fast.data.dataset import Data, Split
-from cvae_fast.data.images import as_batch, as_floats
-from cvae_fast.report.grids import Cell, as_image, grid
+from bench.models import Picture, Runs, save_rows, trained
+from cvae_fast.data.dataset import Data
+from cvae_fast.data.pixels import as_floats
+from cvae_fast.data.preparation import Preparation
 
 RANGES = {"blur": (0.0, 1.5), "brightness": (0.3, 1.0), "saturation": (0.0, 1.0)}
 
@@ -40,7 +40,7 @@ def developed(pictures: list[Image.Image], values: NDArray[np.float64]) -> Tenso
         return ImageEnhance.Color(dimmed).enhance(saturation)
 
     results = [develop(picture, *row) for picture, row in zip(pictures, values.tolist(), strict=True)]
-    return as_batch(results, (3, *pictures[0].size))
+    return Preparation((3, *pictures[0].size)).batch_of(results)
 
 
 def settings(count: int, seed: int) -> NDArray[np.float64]:
@@ -52,25 +52,26 @@ def photograph_data(files: list[Path], size: int) -> tuple[Data, list[Image.Imag
     """The data, and the held-out cuts before they were developed."""
     photographs = [Image.open(file).convert("RGB") for file in files]
     train, test = cuts(photographs, 8000, size, held_out=False), cuts(photographs, 500, size, held_out=True)
-    labels = settings(len(train), 0), settings(len(test), 1)
-    splits = [Split(developed(x, u), torch.tensor(u).float()) for x, u in zip((train, test), labels, strict=True)]
-    return Data(list(RANGES), splits[0], splits[1]), test
+    labels = np.concatenate([settings(len(train), 0), settings(len(test), 1)])
+    table = pd.DataFrame(labels, columns=list(RANGES)).assign(split=["train"] * len(train) + ["test"] * len(test))
+    return cf.load_data(developed(train + test, labels), table), test
 
 
 def main(
     files: list[Path],
     size: int = 64,
     steps: int | None = None,
-    picture: Annotated[Path | None, Option(help="Draw some examples.")] = None,
+    runs: Runs = Path("runs"),
+    picture: Picture = None,
 ) -> None:
     data, originals = photograph_data(files, size)
-    model, images = cf.fit(data, steps=steps), as_floats(data.test.images)
-    redrawn = model.reconstruct(images)
-    nearest = torch.cdist(redrawn.flatten(1), images.flatten(1)).argmin(1)
+    model, images = trained(data, 0, runs / "photographs", steps=steps), as_floats(data.test.images)
+    reconstructed = model.reconstruct(images)
+    nearest = torch.cdist(reconstructed.flatten(1), images.flatten(1)).argmin(1)
     recognised = (nearest == torch.arange(len(images))).float().mean()
-    print(f"networks: {model.architecture.networks}; PSNR {cf.metrics.psnr(redrawn, images):.1f} dB")
+    print(f"PSNR {cf.metrics.psnr(reconstructed, images):.1f} dB")
     print(f"{recognised:.1%} of {len(images)} reconstructions are nearest to their own picture")
-    rows = {"given": images, "redrawn": redrawn}
+    rows = {"given": images, "reconstructed": reconstructed}
     for i, name in enumerate(model.concepts):
         values = data.test.labels.double().numpy()
         error = (model.encode(images)[:, i] - data.test.labels[:, i]).abs().mean() / model.units.scale[i]
@@ -78,8 +79,7 @@ def main(
         rows[f"set {name}"] = result = model.counterfactual(images, {name: values[:, i]}).images
         ratio = cf.metrics.error_ratio(result, as_floats(developed(originals, values)), images)
         print(f"{name}: read {error:.2f} deviations off; error ratio {ratio:.2f}")
-    if picture:
-        as_image(grid([[Cell(x, title) for x in row[:8]] for title, row in rows.items()])).save(picture)
+    save_rows(rows, picture)
 
 
 if __name__ == "__main__":

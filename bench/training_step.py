@@ -11,14 +11,14 @@ from typer import Option
 
 from bench.timing import Call, in_turn
 from cvae_fast.causal.graph import Graph
-from cvae_fast.data.dataset import Data, Split
-from cvae_fast.data.images import as_floats
+from cvae_fast.data.loading import load_data
 from cvae_fast.data.scenes import SCENES
 from cvae_fast.models.causal_vae import CausalVAE
 from cvae_fast.models.interface import Options
 from cvae_fast.train.batches import Batches
 from cvae_fast.train.devices import choose_device
-from cvae_fast.train.step import keep_freed_memory, prepare_step
+from cvae_fast.train.optimisers import Optimisers
+from cvae_fast.train.step import Step, keep_freed_memory, prepare_step
 
 
 def workload(device: torch.device) -> tuple[CausalVAE, Batches]:
@@ -27,28 +27,23 @@ def workload(device: torch.device) -> tuple[CausalVAE, Batches]:
     values, graph = scene.values()[::7], Graph()
     graph.add_nodes_from(scene.concepts)
     graph.add_edges_from(scene.edges)
-    split = Split(scene.render(values), torch.from_numpy(values).float())
-    model = CausalVAE.for_data(Data(list(scene.concepts), split, split), lambda _: graph, Options()).to(device)
-    return model, Batches(split, 64, model.noise_size, 0, device)
+    data = load_data(scene.render(values), values, scene.concepts, kinds=dict.fromkeys(scene.concepts, "continuous"))
+    model = CausalVAE.for_data(data, lambda _: graph, Options()).to(device)
+    return model, Batches(data.train, torch.arange(len(data.train)), model.recipe(0), 0, device)
 
 
 def ours(model: CausalVAE, batches: Batches) -> Call:
-    _, step = prepare_step(model, model.recipe(0))
+    recipe = model.recipe(0)
+    _, step = prepare_step(recipe.stages[-1], Optimisers(recipe, model.device, distributed=False), model.device)
     return lambda: step(*batches(0, 0.7))
 
 
 def eager(model: CausalVAE, batches: Batches) -> Call:
-    """The reference operators, float32, torch's default AdamW and no graph."""
-    model.mechanisms.causal.backend = model.mechanisms.mask.backend = "reference"
-    optimiser = torch.optim.AdamW(model.recipe(0).groups, weight_decay=0)
-
-    def step() -> None:
-        images, *others = batches(0, 0.7)
-        optimiser.zero_grad()
-        torch.stack([*model(as_floats(images), *others).values()]).sum().backward()
-        optimiser.step()
-
-    return step
+    """The reference operators, float32 and no graph."""
+    model.scm.causal.backend = model.scm.mask.backend = "reference"
+    recipe = model.recipe(0)
+    step = Step(recipe.stages[-1], Optimisers(recipe, model.device, distributed=False), mixed_precision=False)
+    return lambda: step(*batches(0, 0.7))
 
 
 def main(

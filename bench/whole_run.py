@@ -14,12 +14,13 @@ from bench import original
 _EPOCH_STEPS = 86
 _PARTS = {  # a function's file and name
     "drawing the scene": ("data/loading.py", "load_data"),
-    "learning the graph": ("causal/discovery/__init__.py", "discover"),
-    "choosing and calibrating the networks": ("models/backbone.py", "calibrated"),
-    "fitting the mechanisms": ("causal/scm.py", "fit"),
-    "training": ("train/loop.py", "train"),
+    "learning the graph": ("causal/discovery/__init__.py", "learn"),
+    "calibrating the networks": ("models/backbone.py", "calibrated"),
+    "fitting the mechanisms": ("causal/scm.py", "fit_states"),
+    "training": ("train/loop.py", "run"),
     "… of which forward": ("models/causal_vae.py", "forward"),
     "… of which batches": ("train/batches.py", "__call__"),
+    "finishing": ("models/causal_vae.py", "finish"),
     "scoring": ("scoring/evaluate.py", "evaluate"),
     "the report": ("report/page.py", "write_report"),
 }

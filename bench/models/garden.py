@@ -5,10 +5,10 @@ from typing import ClassVar
 import numpy as np
 
 from cvae_fast.data.canvas import Canvas
-from cvae_fast.data.scenes import Scene, Values
+from cvae_fast.data.scenes import Drawing, Values
 
 
-class Garden(Scene):
+class Garden(Drawing):
     concepts = ("sun", "cloud", "trunk", "crown", "puddle", "sky")
     labelled = 5
     mechanisms: ClassVar = {

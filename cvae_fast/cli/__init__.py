@@ -1,6 +1,8 @@
 """The command line. Each command imports what it needs when it runs, so that --help answers at once."""
 
+import io
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +20,11 @@ app = typer.Typer(
 )
 
 Run = Annotated[Path, Argument(help="A run folder, or one of the authors' .pt checkpoints.")]
-Scene = Annotated[str, Option(help="For the authors' checkpoints: pendulum or flow.")]
+Scene = Annotated[str | None, Option(help="For the authors' checkpoints: pendulum, the default, or flow.")]
+Kind = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=KIND", help="continuous, binary, ordered or categorical, only to overrule. Repeatable."),
+]
 Labels = Annotated[Path | None, Option(help="A sheet with a column of file names and a column for each concept.")]
 Concepts = Annotated[str | None, Option(metavar="A,B", help="The columns to use; by default all.")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same result.")]
@@ -29,8 +35,10 @@ Forbid = Annotated[list[str] | None, Option(metavar="CAUSE:EFFECT", help="An edg
 Tier = Annotated[list[str] | None, Option(metavar="A,B", help="Concepts that no later tier causes. Repeatable.")]
 WholeGraph = Annotated[str | None, Option(metavar="A:B,B:C", help="Every edge, so that none is learned.")]
 PriorFile = Annotated[Path | None, Option(help="A TOML file with any of require, forbid, tiers and graph.")]
-Mechanism = Annotated[str, Option(help="How effects follow from their causes: nonlinear or linear.")]
-Source = Annotated[str, Argument(help="pendulum, flow, a folder, a zip or an IDX file.")]
+Mechanism = Annotated[
+    str | None, Option(help="How effects follow from their causes: nonlinear, the default, or linear.")
+]
+Source = Annotated[str, Argument(help="pendulum, flow, a folder, a zip, or a file of arrays.")]
 Size = Annotated[int | None, Option(help="The pictures' longer side; by default theirs, up to 128.")]
 Steps = Annotated[int | None, Option(min=1, help="Training steps; by default the method's own.")]
 _COMPARED = (
@@ -43,6 +51,7 @@ def train(
     data: Source,
     labels: Labels = None,
     concepts: Concepts = None,
+    kind: Kind = None,
     out: Annotated[Path | None, Option(help="The run folder; by default a new one under runs/.")] = None,
     seed: Seed = 0,
     device: Device = "auto",
@@ -53,12 +62,14 @@ def train(
     tier: Tier = None,
     graph: WholeGraph = None,
     prior: PriorFile = None,
-    mechanism: Mechanism = "nonlinear",
+    mechanism: Mechanism = None,
     method: Annotated[str, Option(help=f"{_COMPARED}, or original for the authors' network.")] = "causalvae",
-    networks: Annotated[str, Option(help="scene, natural (handwriting, photographs), or auto.")] = "auto",
+    networks: Annotated[
+        str, Option(help="scene never edits through the denoiser, natural always, auto as needed.")
+    ] = "auto",
     size: Size = None,
     steps: Steps = None,
-    batch_size: Annotated[int, Option(min=1, help="Pictures in a step, for each process.")] = 64,
+    batch_size: Annotated[int | None, Option(min=1, help="Pictures in a step, for each process.")] = None,
 ) -> None:
     """Learn the graph and the model, score them, and write a run folder."""
     import cvae_fast as cf
@@ -67,7 +78,7 @@ def train(
     destination = training.destination(data, out, overwrite)
     with training.progress_bar() as (announce, advance):
         announce("reading the data")
-        loaded = cf.load_data(data, labels, parsing.names(concepts), size)
+        loaded = training.load(data, labels, concepts, size, kind)
         knowledge = parsing.prior_knowledge(loaded.concepts, require, forbid, tier, graph, prior)
         announce("learning the graph")
         model = cf.fit(
@@ -94,7 +105,7 @@ def evaluate(
     data: Annotated[str | None, Argument(help="By default, what the run was trained on.")] = None,
     labels: Labels = None,
     device: Device = "auto",
-    scene: Scene = "pendulum",
+    scene: Scene = None,
     as_json: Json = False,
 ) -> None:
     """Score a run on held-out images."""
@@ -115,7 +126,7 @@ def intervene(
     settings: Annotated[list[str], Option("--set", metavar="NAME=VALUE", help="Or a range, NAME=FROM:TO:COUNT.")],
     out: Annotated[Path, Option(help="The picture to write: .png, .jpg, .pdf, .svg, or .gif to animate a range.")],
     device: Device = "auto",
-    scene: Scene = "pendulum",
+    scene: Scene = None,
 ) -> None:
     """Draw what the images would be with some concepts set."""
     from cvae_fast.cli import intervening, runs
@@ -127,12 +138,13 @@ def intervene(
 def discover(
     table: Annotated[Path, Argument(help="A sheet with a column for each concept.")],
     concepts: Concepts = None,
+    kind: Kind = None,
     require: Require = None,
     forbid: Forbid = None,
     tier: Tier = None,
     graph: WholeGraph = None,
     prior: PriorFile = None,
-    mechanism: Mechanism = "nonlinear",
+    mechanism: Mechanism = None,
     seed: Seed = 0,
     out: Annotated[Path | None, Option(help="Also write the graph as .csv, .dot or .json.")] = None,
     as_json: Json = False,
@@ -142,6 +154,7 @@ def discover(
     from cvae_fast.causal.graph import SIGNATURES, exporter
     from cvae_fast.cli import parsing
     from cvae_fast.data.labels import concept_columns
+    from cvae_fast.data.splits import by_column
     from cvae_fast.data.tables import read_table
     from cvae_fast.files import check_replaceable
 
@@ -150,11 +163,11 @@ def discover(
     write = exporter(out) if out else None
     if out:
         check_replaceable(out, SIGNATURES[out.suffix.lower()])
-    columns, left_out = concept_columns(read_table(table), parsing.names(concepts))
-    for name in left_out:
-        print(f"left out the column {name!r}, which names or numbers the rows", file=sys.stderr)
+    kinds = parsing.kinds(kind)
+    columns, left_out = concept_columns(by_column(read_table(table))[0], parsing.names(concepts), kinds)
+    parsing.mention(left_out)
     knowledge = parsing.prior_knowledge(list(columns.columns), require, forbid, tier, graph, prior)
-    found = cf.discover(columns, seed, **knowledge, mechanism=mechanism)  # type: ignore[arg-type]
+    found = cf.discover(columns, seed, **knowledge, kinds=kinds, mechanism=mechanism or "nonlinear")  # type: ignore[arg-type]
     print(cf.graph.to_json(found).rstrip() if as_json else cf.graph.describe(found))
     if write:
         write(found)
@@ -185,6 +198,7 @@ def compare(
     data: Source,
     labels: Labels = None,
     concepts: Concepts = None,
+    kind: Kind = None,
     seeds: Annotated[int, Option(min=1, help="Runs of each method.")] = 3,
     method: Annotated[list[str] | None, Option(help=f"Repeatable; by default {_COMPARED}.")] = None,
     out: Annotated[Path | None, Option(help="Holds the runs and the tables; by default runs/NAME-comparison.")] = None,
@@ -194,14 +208,14 @@ def compare(
 ) -> None:
     """Train several methods on the same data and tabulate their scores. Repeat the command to go on after a stop."""
     import cvae_fast as cf
-    from cvae_fast.cli import parsing, training
+    from cvae_fast.cli import training
     from cvae_fast.models import methods
     from cvae_fast.scoring import compare as comparison
 
     chosen = list(dict.fromkeys(method or methods.COMPARED))
     folder = out or Path("runs", f"{training.name_of(data)}-comparison")
     comparison.check_tables(folder)
-    loaded = cf.load_data(data, labels, parsing.names(concepts), size)
+    loaded = training.load(data, labels, concepts, size, kind)
 
     def train(name: str, seed: int, run: Path) -> None:
         print(f"training {run}", file=sys.stderr)
@@ -243,6 +257,9 @@ def info() -> None:
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the locale's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="cvae-fast")
     except (InputError, TrainingError, OSError) as error:

@@ -8,7 +8,6 @@ import pandas as pd
 from PIL import ExifTags, Image
 
 from cvae_fast.cli import parsing
-from cvae_fast.data.images import as_batch
 from cvae_fast.errors import InputError
 from cvae_fast.files import check_replaceable, replacing
 from cvae_fast.models.interface import ConceptModel
@@ -21,14 +20,14 @@ _LONGEST_SIDES = {".webp": 16383, ".jpg": 65500, ".jpeg": 65500}
 
 
 def intervene(model: ConceptModel, files: Sequence[Path], texts: Sequence[str], out: Path) -> None:
-    settings = parsing.settings(texts, model.concepts)
+    settings = parsing.settings(texts, model.variables)
     if out.suffix.lower() not in _FORMATS:
         raise InputError(f"{out}: --out must end in one of {', '.join(_FORMATS)}")
     if len(files) > _MOST_IMAGES or len(files) * len(settings) > _MOST_PICTURES:
         raise InputError(
             f"one grid holds {_MOST_IMAGES} images and {_MOST_PICTURES} pictures; for more, use model.counterfactual"
         )
-    images = as_batch(files, model.image_shape)
+    images = model.preparation.batch_of(files)
     if out.exists() and any(out.samefile(file) for file in files):
         raise InputError(f"--out would overwrite the image {out}")
     check_replaceable(out, _SIGNATURE)
@@ -45,7 +44,11 @@ def intervene(model: ConceptModel, files: Sequence[Path], texts: Sequence[str], 
         _save(rows, temporary)
     stages = ["before", *(["after"] if len(settings) == 1 else (f"after {i + 1}" for i in range(len(settings))))]
     index = pd.MultiIndex.from_product([[file.name for file in files], stages])
-    print(pd.DataFrame(values.flatten(0, 1).numpy(), index, model.concepts).to_string(float_format="{:.4g}".format))
+    cells = [
+        [x.text_of(value) for x, value in zip(model.variables, row, strict=True)]
+        for row in values.flatten(0, 1).tolist()
+    ]
+    print(pd.DataFrame(cells, index, model.concepts).to_string())
 
 
 def _save(rows: list[list[Cell]], path: Path) -> None:

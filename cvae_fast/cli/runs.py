@@ -11,18 +11,25 @@ from cvae_fast.runs import folder
 from cvae_fast.train.devices import choose_device
 
 
-def open_model(run: Path, device: str, scene: str) -> ConceptModel:
+def open_model(run: Path, device: str, scene: str | None) -> ConceptModel:
     if run.is_file() and run.suffix in (".pt", ".pth"):
-        return AuthorsMethod.from_checkpoint(run, scene).to(choose_device(device))
-    return folder.load(run, choose_device(device))
+        return AuthorsMethod.from_checkpoint(run, scene or "pendulum").to(choose_device(device))
+    model = folder.load(run, choose_device(device))
+    if scene:
+        raise InputError("--scene is only for the authors' .pt checkpoints; a run folder knows its own concepts")
+    return model
 
 
 def data_for(model: ConceptModel, run: Path, source: str | None, labels: Path | None) -> Data:
+    """With the preparation and the kinds that the model's own had."""
+    origin, kinds = (
+        model.origin.get("data"),
+        {x.name: "categorical" if x.in_words else "continuous" for x in model.variables},
+    )
     if source is not None:
-        return load_data(source, labels, model.concepts, model.image_shape)
-    origin = folder.read_config(run).get("data") if run.is_dir() else None
+        return load_data(source, labels, model.concepts, model.preparation, kinds)
     if not origin:
         raise InputError(f"{run} does not record where its data is: name the data too")
     if "scene" in origin:
-        return load_scene(origin["scene"], model.concepts, model.image_shape)
-    return load_data(Path(origin["source"]), labels or origin["labels"], model.concepts, model.image_shape)
+        return load_scene(origin["scene"], model.concepts, model.preparation)
+    return load_data(Path(origin["source"]), labels or origin["labels"], model.concepts, model.preparation, kinds)

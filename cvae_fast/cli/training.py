@@ -11,6 +11,10 @@ from rich import progress
 from rich.console import Console
 
 from cvae_fast.causal import graph
+from cvae_fast.cli import parsing
+from cvae_fast.data.dataset import Data
+from cvae_fast.data.loading import load_data
+from cvae_fast.errors import listed
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.runs.folder import read_scores
 from cvae_fast.runs.workspace import check_destination
@@ -21,6 +25,16 @@ from cvae_fast.train.devices import is_first_process
 
 def name_of(data: str) -> str:
     return Path(data).resolve().name.split(".")[0] or "run"
+
+
+def load(source: str, labels: Path | None, concepts: str | None, size: int | None, kinds: list[str] | None) -> Data:
+    """Also says what it made of the columns, which the user may overrule."""
+    data = load_data(source, labels, parsing.names(concepts), size, parsing.kinds(kinds))
+    if is_first_process():
+        parsing.mention(data.left_out)
+        for variable in (x for x in data.variables if x.levels):
+            print(f"{variable.name} is {variable.kind}: {listed([*map(str, variable.levels)])}", file=sys.stderr)
+    return data
 
 
 def destination(data: str, out: Path | None, overwrite: bool) -> Path:
@@ -40,7 +54,7 @@ def progress_bar() -> Iterator[tuple[Callable[[str], None], Callable[[Progress],
     columns = progress.TextColumn("{task.description}"), progress.BarColumn(20), progress.TimeRemainingColumn()
     hidden = not console.is_terminal or not is_first_process()
     with progress.Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=hidden) as bar:
-        task, tenths_shown = bar.add_task("", total=None), set[int]()
+        task, tenths_shown = bar.add_task("", total=None), set[tuple[int, int]]()
 
         def advance(state: Progress) -> None:
             largest = sorted(state.losses.items(), key=lambda term: -abs(term[1]))[:2]
@@ -54,7 +68,7 @@ def progress_bar() -> Iterator[tuple[Callable[[str], None], Callable[[Progress],
                 completed=state.step,
                 total=state.steps,
             )
-            if hidden and (tenth := math.floor(10 * state.step / state.steps)) not in tenths_shown:
+            if hidden and (tenth := (state.steps, math.floor(10 * state.step / state.steps))) not in tenths_shown:
                 tenths_shown.add(tenth)
                 left = bar.tasks[0].time_remaining
                 print(line + (f"  {left:.0f} s left" if left else ""), file=sys.stderr)

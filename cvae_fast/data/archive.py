@@ -19,10 +19,10 @@ class Archive:
     """`stamps` maps each file's relative name to what changes when the file does. Hidden files are left out,
     and so are our own runs."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, deep: bool = True) -> None:
         self.path, self._zip = path, None
         if path.is_dir():
-            stamps = dict(_walk(path, "", set()))
+            stamps = dict(_walk(path, "", set(), deep))
         elif not path.exists():
             raise InputError(f"{path} does not exist")
         else:
@@ -57,7 +57,7 @@ def _is_hidden(part: str) -> bool:
     return part == "__MACOSX" or (part.startswith(".") and part != ".")
 
 
-def _walk(folder: Path, prefix: str, seen: set[Path]) -> Iterator[tuple[str, tuple[int, int]]]:
+def _walk(folder: Path, prefix: str, seen: set[Path], deep: bool = True) -> Iterator[tuple[str, tuple[int, int]]]:
     """Follows links to folders, but not round in a circle."""
     seen = seen | {folder.resolve()}
     for entry in os.scandir(folder):
@@ -66,5 +66,5 @@ def _walk(folder: Path, prefix: str, seen: set[Path]) -> Iterator[tuple[str, tup
         if not entry.is_dir():
             status = entry.stat(follow_symlinks=entry.is_file())
             yield prefix + entry.name, (status.st_size, status.st_mtime_ns + status.st_ctime_ns)
-        elif Path(entry).resolve() not in seen:
+        elif deep and Path(entry).resolve() not in seen:
             yield from _walk(Path(entry), f"{prefix}{entry.name}/", seen)

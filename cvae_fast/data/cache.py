@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import json
 import math
 import mmap
 import os
@@ -10,19 +11,24 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from cvae_fast.data.images import ImageShape
+from cvae_fast.data.preparation import Preparation
+from cvae_fast.data.splits import Keys
 from cvae_fast.errors import InputError
 from cvae_fast.files import replacing
 
-Mapped = tuple[Tensor, Callable[[], None]]  # uint8 [N,C,H,W], and a function that releases its pages
+# uint8 [N,C,H,W], a function that releases its pages, the pictures' keys, and how they were prepared.
+Mapped = tuple[Tensor, Callable[[], None], Keys, Preparation]
 
+_HEADROOM, _RECORD_BYTES = 1.25, 256
 _MOST_IDLE_SECONDS = 30 * 86400
 _MAP_NORESERVE = 0x4000  # Linux: a private mapping larger than the memory is otherwise refused
 _NAME = re.compile(r"(?P<temporary>\.\d+-)?(?P<source>[0-9a-f]{20})-(?P<contents>[0-9a-f]{20})-[\w-]+\.u8")
@@ -34,46 +40,41 @@ def cache_folder() -> Path:
 
 
 class Entry:
-    """The file for one source's `contents` at one `size`. Its name also holds the shape that this size led to."""
+    """The file for one source's `contents` at one `size`: the pictures, their keys, and their preparation as JSON."""
 
-    def __init__(self, source: Path, contents: object, size: int | ImageShape | None) -> None:
+    def __init__(self, source: Path, contents: object, size: object) -> None:
         self._source, self._contents, self._size = _digest(source.resolve()), _digest(contents), size
+        self._path = cache_folder() / f"{self._source}-{self._contents}-{_digest(size)}.u8"
         self._clear_stale()
 
     def find(self, count: int) -> Mapped | None:
-        pattern = f"*-{_text_of(self._size)}" if isinstance(self._size, tuple) else f"{self._size}-*"
-        for path in cache_folder().glob(f"{self._source}-{self._contents}-{pattern}.u8"):
-            channels, height, width = map(int, path.stem.split("-")[-1].split("x"))
-            if path.stat().st_size == count * channels * height * width:
-                with suppress(OSError):  # a shared cache may be read-only
-                    os.utime(path)
-                return _mapped(path, (channels, height, width))
+        """Also a file made for another size, if that led to what is asked for now."""
+        for path in cache_folder().glob(f"{self._source}-{self._contents}-*.u8"):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                found = _mapped(path, count)
+                if path == self._path or self._size in (found[3], found[3].shape):
+                    with suppress(OSError):  # a shared cache may be read-only
+                        os.utime(path)
+                    return found
         return None
 
     @contextmanager
-    def writing(self, count: int, shape: ImageShape) -> Iterator[Callable[[int, NDArray[np.uint8]], None]]:
-        folder, each = cache_folder(), math.prod(shape)
+    def writing(self, count: int, preparation: Preparation) -> Iterator[tuple[IO[bytes], Callable[[], IO[bytes]]]]:
+        """The file, and a maker of scratch files beside it."""
+        folder, needed = cache_folder(), _HEADROOM * count * math.prod(preparation.shape)
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        if shutil.disk_usage(folder).free < count * each:
+        if shutil.disk_usage(folder).free < needed:
             raise InputError(
-                f"the decoded images need {count * each / 1e9:.1f} GB in {folder}; "
+                f"the decoded images need {needed / 1e9:.1f} GB in {folder}; "
                 "free some space, set CVAE_FAST_CACHE, or choose a smaller size"
             )
-        with replacing(self._path(shape)) as temporary, temporary.open("wb") as file:
+        with replacing(self._path) as temporary, temporary.open("wb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
+            yield file, lambda: TemporaryFile(dir=folder)  # noqa: SIM115
+            file.write(json.dumps(asdict(preparation)).encode().ljust(_RECORD_BYTES))
 
-            def write(row: int, pixels: NDArray[np.uint8]) -> None:
-                if os.pwrite(file.fileno(), pixels.tobytes(), row * each) != each:
-                    raise InputError(f"{folder} ran out of space")
-
-            yield write
-
-    def mapped(self, shape: ImageShape) -> Mapped:
-        return _mapped(self._path(shape), shape)
-
-    def _path(self, shape: ImageShape) -> Path:
-        size = "given" if isinstance(self._size, tuple) else self._size
-        return cache_folder() / f"{self._source}-{self._contents}-{size}-{_text_of(shape)}.u8"
+    def mapped(self, count: int) -> Mapped:
+        return _mapped(self._path, count)
 
     def _clear_stale(self) -> None:
         """Removes this source's earlier contents, what a killed process left, and what has long been idle."""
@@ -91,17 +92,16 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:20]
 
 
-def _text_of(shape: ImageShape) -> str:
-    return "x".join(map(str, shape))
-
-
-def _mapped(path: Path, shape: ImageShape) -> Mapped:
+def _mapped(path: Path, count: int) -> Mapped:
     with path.open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    images = torch.frombuffer(memory, dtype=torch.uint8).view(-1, *shape)
+    preparation = Preparation.from_record(json.loads(memory[-_RECORD_BYTES:]))
+    size = count * math.prod(preparation.shape)
+    keys = np.frombuffer(memory[size:-_RECORD_BYTES], dtype="<i8").reshape(count)
+    images = torch.frombuffer(memory, dtype=torch.uint8, count=size).view(-1, *preparation.shape)
 
     def release() -> None:
         if images._version == 0:  # releasing would undo the user's changes in place
             memory.madvise(mmap.MADV_DONTNEED)
 
-    return images, release
+    return images, release, keys, preparation

@@ -1,16 +1,19 @@
 """Labelled pictures, split for training and testing."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+import xxhash
 from torch import Tensor
 
+from cvae_fast.causal.variables import Level, Variable, levels_of
+from cvae_fast.data.pixels import ImageShape
+from cvae_fast.data.preparation import Preparation
 from cvae_fast.data.scenes import Scene
+from cvae_fast.data.splits import Keys, keys_of
 
 _BYTES_PER_CHUNK = 32 << 20
 
@@ -18,12 +21,22 @@ _BYTES_PER_CHUNK = 32 << 20
 @dataclass(frozen=True)
 class Split:
     images: Tensor  # uint8 [N,C,H,W]
-    labels: Tensor  # float32 [N,n], NaN where unknown
+    labels: Tensor  # [N,n], NaN where unknown; float32 unless that would lose their resolution
     # Lets go of the pages of `images` that have been read, if it is mapped from a file.
     release: Callable[[], None] = field(default=lambda: None, repr=False)
+    # [N,2]: each picture's hash before it was prepared, and its place in the source.
+    sources: Keys | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.images)
+
+    @property
+    def keys(self) -> Keys:
+        """Tell the pictures apart, at whatever size they were loaded."""
+        return self.sources[:, 0] if self.sources is not None and len(self.sources) == len(self) else self.pixel_keys()
+
+    def pixel_keys(self) -> Keys:
+        return np.concatenate([keys_of(chunk.numpy()) for chunk in self.chunks()])
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         images = self.images.index_select(0, rows)
@@ -34,14 +47,14 @@ class Split:
         """At most `count` rows, always the same ones, spread at random."""
         return self.take(self._shuffled()[:count].sort().values)
 
-    def best_labelled(self, count: int) -> Tensor:
-        """The numbers of at most `count` rows: those with the most labels, and otherwise at random."""
+    def by_labels(self) -> Tensor:
+        """The rows with the most labels first, and otherwise at random."""
         rows = self._shuffled()
-        return rows[self.labels[rows].isnan().sum(1).argsort(stable=True)][:count].sort().values
+        return rows[self.labels[rows].isnan().sum(1).argsort(stable=True)]
 
     def chunks(self, rows: Tensor | None = None) -> Iterator[Tensor]:
         """The pictures in `rows`, by default all, a few at a time."""
-        size = max(1, _BYTES_PER_CHUNK // self.images[0].numel())
+        size = max(1, _BYTES_PER_CHUNK // self.images.shape[1:].numel())
         for chunk in self.images.split(size) if rows is None else (self.images[part] for part in rows.split(size)):
             yield chunk
             self.release()
@@ -52,29 +65,37 @@ class Split:
 
 @dataclass(frozen=True)
 class Data:
-    concepts: list[str]
+    variables: list[Variable]
     train: Split
     test: Split
+    preparation: Preparation
+    validation: Split | None = None  # only where the source has all three parts
     scene: Scene | None = None  # the simulator, for scoring only
     origin: dict[str, Any] | None = None  # the arguments with which `load_data` reads it again
+    left_out: tuple[str, ...] = ()  # columns that number, name or describe the rows
 
     @property
-    def image_shape(self) -> tuple[int, int, int]:
-        channels, height, width = self.train.images.shape[1:]
-        return channels, height, width
+    def concepts(self) -> list[str]:
+        return [variable.name for variable in self.variables]
+
+    @property
+    def levels(self) -> dict[str, list[Level]]:
+        return levels_of(self.variables)
+
+    @property
+    def image_shape(self) -> ImageShape:
+        return self.preparation.shape
+
+    @property
+    def splits(self) -> list[Split]:
+        return [split for split in (self.train, self.validation, self.test) if split is not None]
 
     @property
     def digest(self) -> str:
-        """Tells data sets apart, by their concepts, their training labels and a sample of those pictures."""
-        digest = hashlib.sha256(repr(self.concepts).encode())
-        for tensor in (self.train.labels, self.train.sample(256)[0]):
-            digest.update(tensor.contiguous().numpy().data)
+        """Of the concepts, and of every label and pixel in every part."""
+        digest = xxhash.xxh3_128(repr([self.variables, [split.images.shape for split in self.splits]]).encode())
+        for split in self.splits:
+            digest.update(split.labels.contiguous().numpy().data)
+            for chunk in split.chunks():
+                digest.update(chunk.contiguous().numpy().data)
         return digest.hexdigest()
-
-
-def held_out_fifth(labels: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """The same rows on every call: a fifth of the labelled ones, and a fifth of the others."""
-    rows = np.random.default_rng(0).permutation(len(labels))
-    held_out = np.zeros(len(labels), dtype=bool)
-    held_out[rows[np.argsort(np.isnan(labels[rows]).all(1), kind="stable")][::5]] = True
-    return held_out

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import pandas as pd
 
-from cvae_fast.data.images import to_pil
+from cvae_fast.data.pixels import to_pil
 from cvae_fast.data.scenes import SCENES
 from cvae_fast.errors import InputError
 

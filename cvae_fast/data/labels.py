@@ -1,45 +1,69 @@
-"""Gives each image its labels: from a sheet, by name, or from file names in the authors' layout."""
+"""Each image's row of labels: from a sheet, from file names in the authors' layout, or from a folder for each class."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from torch import Tensor
 
-from cvae_fast.data.images import SUFFIXES
+from cvae_fast.causal.cells import Cells
+from cvae_fast.causal.kinds import Kinds, declared_kinds, identifies_rows, read_columns
+from cvae_fast.data.matching import Names, match_rows
 from cvae_fast.data.scenes import SCENES
-from cvae_fast.data.tables import numbers_of
+from cvae_fast.data.splits import Part, Parts, by_column, part_named
 from cvae_fast.errors import InputError, position_of
 
+Concepts = Sequence[str] | None
+
 _AUTHORS_NAME = re.compile(r"a((?:_-?\d+(?:\.\d+)?)+)(?:-\d+)?")
-_AMBIGUOUS = -1
 
 
-class Labels(NamedTuple):
-    concepts: list[str]
-    values: NDArray[np.float64]  # [images,n], NaN where unknown
+class Sheet(NamedTuple):
+    """Rows of labels, not yet read."""
+
+    table: pd.DataFrame
+    images: NDArray[np.intp]  # each row's image
+    parts: Parts  # what each row says of the split
+    kinds: Kinds = MappingProxyType({})  # what the source itself says of them
 
 
-def chosen_columns(table: pd.DataFrame, concepts: Sequence[str] | None) -> pd.DataFrame:
-    """The named columns in that order; by default all that have a header."""
-    headers = [str(header) for header in table.columns]
-    if concepts is None:
-        return table.loc[:, [bool(header) for header in headers]]
-    names = concepts.split(",") if isinstance(concepts, str) else concepts
-    for name in names:
-        if headers.count(name) > 1:
-            raise InputError(f"{name!r} names two columns")
-    return table.iloc[:, [position_of(name, headers) for name in names]]
+class Columns(NamedTuple):
+    cells: dict[str, Cells]  # with a row for each image
+    kinds: Kinds
+    left_out: tuple[str, ...]
 
 
-def from_file_names(
-    names: Sequence[str], root: Path, concepts: Sequence[str] | None, problems: list[str]
-) -> Labels | None:
+def by_name(names: Names, table: pd.DataFrame, problems: list[str]) -> Sheet:
+    """An image without a row has unknown labels."""
+    position, images = match_rows(names, table, problems)
+    table, parts = by_column(table.iloc[images >= 0, [i for i in range(table.shape[1]) if i != position]])
+    return Sheet(table, images[images >= 0], parts)
+
+
+def in_order(labels: Any, count: int, concepts: Concepts) -> Sheet:
+    """`concepts` picks among a DataFrame's columns, and names those of a plain array."""
+    if labels is None:
+        raise InputError("these images need labels: an array, a DataFrame or a sheet, with a row for each image")
+    if isinstance(labels, pd.Series) and labels.name is not None and concepts is None:
+        labels = labels.to_frame()
+    if not isinstance(labels, (pd.DataFrame, dict)):
+        labels = pd.DataFrame(labels.detach().cpu().numpy() if isinstance(labels, Tensor) else labels)
+        if concepts is not None and len(concepts) != labels.shape[1]:
+            raise InputError(f"the labels have {labels.shape[1]} columns, but {len(concepts)} concepts are named")
+        labels.columns = pd.Index(concepts or [f"concept_{i + 1}" for i in range(labels.shape[1])])
+    table, parts = by_column(pd.DataFrame(labels))
+    if len(table) != count:
+        raise InputError(f"there are {count} images but {len(table)} rows of labels")
+    return Sheet(table, np.arange(count), parts)
+
+
+def from_file_names(names: Sequence[str], root: Path, problems: list[str]) -> Sheet | None:
     """Reads names such as a_1_2_3_4.png. None if they are not of that kind."""
     matches = [_AUTHORS_NAME.fullmatch(PurePosixPath(name).stem) for name in names]
     rows = [[float(value) for value in match[1][1:].split("_")] if match else [] for match in matches]
@@ -54,96 +78,81 @@ def from_file_names(
     folders = reversed((root.resolve() / names[0]).parent.parts)
     scenes = (scene for folder in folders for word, scene in SCENES.items() if word in folder.lower())
     headers = next((scene.concepts for scene in scenes if len(scene.concepts) == width), None)
-    table = pd.DataFrame(
-        [row if len(row) == width else [np.nan] * width for row in rows],
-        columns=list(headers or (f"concept_{i + 1}" for i in range(width))),
+    values = [row if len(row) == width else [np.nan] * width for row in rows]
+    sheet = in_order(values, len(names), headers or [f"concept_{i + 1}" for i in range(width)])
+    # The authors cut their measurements to integers.
+    return sheet._replace(kinds=dict.fromkeys(headers or (), "continuous"))
+
+
+def from_class_folders(names: Sequence[str], has_split: bool) -> Sheet | None:
+    """The concept `label` is the name of each picture's folder, below those of the split."""
+    folders = [name.rpartition("/")[0].split("/") for name in names]
+    classes = [
+        "" if has_split and len(path) == 1 and part_named(path[0]) != Part.UNSAID else path[-1] for path in folders
+    ]
+    if len(set(classes) - {""}) < 2 or (has_split and all(part_named(x) != Part.UNSAID for x in set(classes) - {""})):
+        return None
+    rows = np.arange(len(names))
+    return Sheet(
+        pd.DataFrame({"label": classes}), rows, np.full(len(names), Part.UNSAID, np.int8), {"label": "categorical"}
     )
-    table = chosen_columns(table, concepts)
-    return Labels(list(table.columns), numbers_of(table))
 
 
-def from_table(
-    names: Sequence[str], table: pd.DataFrame, concepts: Sequence[str] | None, problems: list[str]
-) -> Labels:
-    """An image without a row has unknown labels. A row without an image is a problem."""
-    position, rows = match_rows(names, table, problems)
-    table = chosen_columns(table.iloc[:, [i for i in range(table.shape[1]) if i != position]], concepts)
-    values = np.full((len(names), table.shape[1]), np.nan)
+def concept_columns(
+    table: pd.DataFrame, concepts: Concepts, kinds: Kinds | None = None
+) -> tuple[pd.DataFrame, list[str]]:
+    """The named columns in that order or, by default, all but those that only identify the rows; and their names."""
+    headers = [str(header) for header in table.columns]
+    if concepts is None:
+        unused = [
+            not header or (header not in (kinds or {}) and identifies_rows(column))
+            for header, (_, column) in zip(headers, table.items(), strict=True)
+        ]
+        if all(unused) and headers and headers[-1] and table.dtypes.iloc[-1].kind in "iuf":
+            unused[-1] = False  # a lone column that happens to count
+        return table.loc[:, [not x for x in unused]], [x for x, out in zip(headers, unused, strict=True) if out and x]
+    positions = []
+    for name in concepts:
+        alike = [i for i, header in enumerate(headers) if header == name]
+        alike = alike or [i for i, header in enumerate(headers) if header.casefold() == name.casefold()]
+        if len(alike) > 1:
+            raise InputError(f"{name!r} names two columns")
+        positions.append(alike[0] if alike else position_of(name, headers))
+    return table.iloc[:, positions].set_axis(list(concepts), axis=1), []
+
+
+def columns_of(sheet: Sheet, count: int, concepts: Concepts, kinds: Kinds | None, problems: list[str]) -> Columns:
+    table, left_out = concept_columns(sheet.table, concepts, {**sheet.kinds, **(kinds or {})})
+    kinds = declared_kinds(table, {**{x: kind for x, kind in sheet.kinds.items() if x in table}, **(kinds or {})})
+    columns: dict[str, Cells] = {}
     try:
-        values[rows[rows >= 0]] = numbers_of(table)[rows >= 0]
+        for name, cells in read_columns(table, kinds).items():
+            columns[name] = cells._replace(numbers=np.full(count, np.nan))
+            columns[name].numbers[sheet.images] = cells.numbers
     except InputError as error:
         problems.append(str(error))
-    return Labels([str(header) for header in table.columns], values)
+    return Columns(columns, kinds, tuple(left_out))
 
 
-def match_rows(names: Sequence[str], table: pd.DataFrame, problems: list[str]) -> tuple[int, NDArray[np.intp]]:
-    """The column that names the most images, and each row's image, or a negative number."""
-    index = _index_of(names)
-
-    def find(cell: object) -> int | None:
-        parts = _normal(str(cell)).split("/")  # a longer path than ours matches by its end
-        return next((index[key] for i in range(len(parts)) if (key := _unpadded("/".join(parts[i:]))) in index), None)
-
-    def naming_power(column: "pd.Series[str]") -> tuple[int, bool]:
-        sample = column.iloc[:: max(1, len(column) // 2000)]
-        found = {cell for cell in set(sample) if find(cell) is not None}
-        # Text that names files is never an accident; a column of row numbers may be.
-        return len(found) * (1 if all(str(cell).isdigit() for cell in found) else len(sample)), column.name != ""
-
-    powers = [naming_power(column) for _, column in table.items()]
-    position = powers.index(max(powers))
-    if not powers[position][0]:
-        raise InputError(f"no column of the labels names the images, such as {names[0]}")
-    rows, first_seen, unit = np.full(len(table), -1), dict[int, tuple[int, object]](), table.index.name or "row"
-    for i, (line, cell) in enumerate(table.iloc[:, position].items()):
-        image = find(cell)
-        if image is None:
-            problems.append(f"{unit} {line}: there is no image {cell!r}")
-        elif image == _AMBIGUOUS:
-            problems.append(f"{unit} {line}: {cell!r} could be more than one image; give its folder and suffix")
-        elif first_seen.setdefault(image, (i, line))[0] != i:
-            problems.append(f"{unit} {line}: {cell!r} is listed twice, first at {unit} {first_seen[image][1]}")
-        else:
-            rows[i] = image
-    return position, rows
+def parts_of(sheet: Sheet, count: int) -> Parts:
+    parts = np.full(count, Part.UNSAID, dtype=np.int8)
+    parts[sheet.images] = sheet.parts
+    return parts
 
 
-def _normal(name: str) -> str:
-    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold()
-
-
-def _unpadded(key: str) -> str:
-    """Spreadsheets drop the zeros before a number."""
-    return key.lstrip("0") or "0" if key.isdigit() else key
-
-
-def _index_of(names: Sequence[str]) -> dict[str, int]:
-    """Every way to name each image: any end of its path, with or without the suffix."""
-    index: dict[str, int] = {}
-    for image, name in enumerate(names):
-        parts = _normal(name).split("/")
-        for i in range(len(parts)):
-            ending = "/".join(parts[i:])
-            for key in {_unpadded(ending), _unpadded(ending.rsplit(".", 1)[0])}:
-                index[key] = image if key not in index else _AMBIGUOUS
-    whole = Counter(map(_normal, names))
-    return index | {
-        _normal(name): image for image, name in enumerate(names) if whole[_normal(name)] == 1 and "." in name
-    }
-
-
-def concept_columns(table: pd.DataFrame, concepts: Sequence[str] | None) -> tuple[pd.DataFrame, list[str]]:
-    """For a sheet without images: its concepts, and the names of the columns left out for identifying the rows."""
-    if len(table) and re.fullmatch(
-        r"(grand )?totals?|sum|mean|average", table.iloc[-1].iloc[0].strip(": "), re.IGNORECASE
-    ):
-        raise InputError(f"line {table.index[-1]} summarises the others; remove it")
-    table = chosen_columns(table, concepts)
-
-    def identifies(position: int, column: "pd.Series[str]") -> bool:
-        counting = position == 0 and all(map(str.isdecimal, column)) and (column.map(int).diff()[1:] == 1).all()
-        named = position == 0 and all(re.match(r"[^\d+\-.,]", cell) for cell in column) and column.is_unique
-        return bool(counting or named or all(cell.lower().endswith(SUFFIXES) for cell in column))
-
-    left_out = [concepts is None and identifies(i, column) for i, (_, column) in enumerate(table.items())]
-    return table.loc[:, [not out for out in left_out]], list(table.columns[left_out])
+def joined(sheets: Sequence[Sheet], names: Sequence[str]) -> Sheet:
+    """Sheets with the same columns, called `names`, as one."""
+    if len(sheets) == 1:
+        return sheets[0]
+    if len({frozenset(sheet.table.columns) for sheet in sheets if sheet.table.shape[1]}) > 1:
+        raise InputError(f"{', '.join(names)} differ in their columns: say which holds the labels")
+    tables = [
+        sheet.table.set_axis([f"{line} of {name}" for line in sheet.table.index])
+        for sheet, name in zip(sheets, names, strict=True)
+    ]
+    images = np.concatenate([sheet.images for sheet in sheets])
+    if len(set(images.tolist())) < len(images):
+        raise InputError(
+            f"there are several sheets for the same images ({', '.join(names)}): say which holds the labels"
+        )
+    return Sheet(pd.concat(tables).rename_axis("line"), images, np.concatenate([sheet.parts for sheet in sheets]))

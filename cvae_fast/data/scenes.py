@@ -22,15 +22,14 @@ class Scene(ABC):
     concepts: ClassVar[tuple[str, ...]]
     # Each effect's parents, and its value as a function of them. Causes come before their effects.
     mechanisms: ClassVar[dict[str, tuple[tuple[str, ...], Callable[..., Values]]]]
-    vertical_span: ClassVar[tuple[float, float]]
 
     @abstractmethod
     def noise(self) -> Values:
         """Each concept's own part `[N,n]` for the whole data set; a root's is its value."""
 
     @abstractmethod
-    def draw(self, canvas: Canvas, *values: float) -> None:
-        """Draws one row of values."""
+    def render(self, values: ArrayLike) -> Tensor:
+        """uint8 pictures `[B,C,H,W]` of `values` `[B,n]`."""
 
     @property
     def edges(self) -> set[tuple[str, str]]:
@@ -51,16 +50,6 @@ class Scene(ABC):
         explained = np.stack([self._from_parents(name, values) for name in self.concepts], axis=1)
         return self._propagate(values - explained, do)
 
-    def render(self, values: ArrayLike) -> Tensor:
-        """uint8 pictures `[B,3,96,96]` of `values` `[B,n]`."""
-        rows = np.asarray(values).tolist()
-        canvas = Canvas(*self.vertical_span)
-        images = np.empty((len(rows), 3, SIZE, SIZE), dtype=np.uint8)
-        for image, row in zip(images, rows, strict=True):
-            self.draw(canvas, *row)
-            image[...] = canvas.take()
-        return torch.from_numpy(images)
-
     def _from_parents(self, name: str, values: Values) -> Values:
         if name not in self.mechanisms:
             return np.zeros(len(values))
@@ -73,6 +62,25 @@ class Scene(ABC):
             i = self.concepts.index(name)
             values[:, i] = do[name] if name in do else noise[:, i] + self._from_parents(name, values)
         return values
+
+
+class Drawing(Scene):
+    """Flat shapes on a canvas of 96 × 96."""
+
+    vertical_span: ClassVar[tuple[float, float]]
+
+    @abstractmethod
+    def draw(self, canvas: Canvas, *values: float) -> None:
+        """Draws one row of values."""
+
+    def render(self, values: ArrayLike) -> Tensor:
+        rows = np.asarray(values).tolist()
+        canvas = Canvas(*self.vertical_span)
+        images = np.empty((len(rows), 3, SIZE, SIZE), dtype=np.uint8)
+        for image, row in zip(images, rows, strict=True):
+            self.draw(canvas, *row)
+            image[...] = canvas.take()
+        return torch.from_numpy(images)
 
 
 _ANGLE_UNIT = math.pi / 200
@@ -94,7 +102,7 @@ def _shadow_position(angle: Values, light: Values) -> Values:
     return (pivot + tip) / 2
 
 
-class Pendulum(Scene):
+class Pendulum(Drawing):
     """A pendulum under a moving sun. Both angles are in units of π/200."""
 
     concepts = ("angle", "light", "shadow_length", "shadow_position")
@@ -126,7 +134,7 @@ def _reach(height: Values, hole: Values) -> Values:
     return 10 * np.sqrt(np.maximum(0, 2 * 0.98 * height * (hole / 3 - 0.5)))
 
 
-class Flow(Scene):
+class Flow(Drawing):
     """A ball in a cup of water with a hole. `flow` is how far the jet reaches."""
 
     concepts = ("ball", "height", "flow", "hole")

@@ -3,22 +3,26 @@
 import csv
 import io
 import re
+import zipfile
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-import numpy as np
+import clevercsv
 import pandas as pd
-from numpy.typing import NDArray
+from bs4 import UnicodeDammit
 
-from cvae_fast.errors import InputError, raise_together
+from cvae_fast.causal.kinds import IDENTIFIER
+from cvae_fast.data.pixels import SUFFIXES
+from cvae_fast.errors import InputError, listed, needing, raise_together
 
-_UNKNOWN = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"}
-_TRUTH = {"yes": 1, "no": 0, "true": 1, "false": 0, "y": 1, "n": 0}
-_DELIMITERS = ("\t", ";", ",", "|", " ")
-# Digits in groups of three, such as 1,234.5 and 1.234,5.
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?:{point}\d*)?"
+TEXT_SHEETS, OTHER_SHEETS = (".csv", ".tsv"), (".xlsx", ".jsonl", ".parquet")
+_DELIMITERS = ["\t", ";", ",", "|"]
+_SNIFFED_LINES = 60
+_SUMMARY = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
+
+Rows = dict[int, list[Any]]  # by line number
 
 
 def read_table(path: Path) -> pd.DataFrame:
@@ -28,101 +32,118 @@ def read_table(path: Path) -> pd.DataFrame:
 
 
 def parse_table(file: IO[bytes], path: str | Path) -> pd.DataFrame:
-    """The cells as text, under their header and indexed by line number. Titles and blank rows are left out."""
+    """The cells under their header, indexed by line number. Titles and blank rows are left out."""
+    with file:
+        content, suffix = file.read(), Path(path).suffix.lower()
+    if suffix in (".jsonl", ".parquet"):
+        table = _records(content, path)
+    else:
+        table = _under_header(_workbook_rows(content, path) if suffix == ".xlsx" else _text_rows(content, path), path)
+    for _, column in table.items():
+        if isinstance(last := column.iloc[-1], str) and _SUMMARY.fullmatch(last) and (column == last).sum() == 1:
+            raise InputError(f"{path}: line {table.index[-1]} summarises the others; remove it")
+    return table
+
+
+def _text_of(content: bytes, path: str | Path) -> str:
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup if content else ""
+    if text is None or "\0" in text:
+        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; save it as CSV UTF-8 or as .xlsx")
+    return text
+
+
+def _records(content: bytes, path: str | Path) -> pd.DataFrame:
     try:
-        with io.TextIOWrapper(file, encoding="utf-8-sig") as stream:
-            text = stream.read()
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
-    rows = _rows(text, _delimiter(text[:100_000]), path)
+        if Path(path).suffix.lower() == ".parquet":
+            with needing("parquet", path):
+                table = pd.read_parquet(io.BytesIO(content))
+            table = table.reset_index(drop=isinstance(table.index, pd.RangeIndex))
+        else:
+            text = io.StringIO(_text_of(content, path), newline=None)
+            table = pd.read_json(text, lines=True, dtype=False, convert_dates=False, precise_float=True)
+    except InputError:
+        raise
+    except (ValueError, TypeError, OSError) as error:
+        raise InputError(f"{path} is not a readable {Path(path).suffix} file with a record to a row: {error}") from None
+    if table.empty or not all(isinstance(name, str) for name in table.columns):
+        raise InputError(f"{path} needs a record with named values on each row")
+    return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="record"))
+
+
+def _workbook_rows(content: bytes, path: str | Path) -> Rows:
+    """Of the one worksheet that holds a table."""
+    try:
+        sheets = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, engine="openpyxl", na_filter=False)
+    except (ValueError, KeyError, OSError, SyntaxError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is not a readable workbook: {error}") from None
+    longest = max(map(len, sheets.values()))
+    tables = [str(name) for name, sheet in sheets.items() if len(sheet) >= min(longest, max(20, longest // 10))]
+    if len(tables) > 1:
+        raise InputError(f"{path} has several tables ({listed(tables)}); save the one with the labels alone")
+    rows = sheets[tables[0]].to_numpy().tolist()
+    return {line: [x.strip() if isinstance(x, str) else x for x in row] for line, row in enumerate(rows, 1)}
+
+
+def _text_rows(content: bytes, path: str | Path) -> Rows:
+    text = io.StringIO(_text_of(content, path), newline=None).read()
+    sample = "\n".join([line for line in text.split("\n", 4 * _SNIFFED_LINES)[:-1] if line.strip()][:_SNIFFED_LINES])
+    dialect = clevercsv.Detector().detect(sample or text or ",", _DELIMITERS)
+    delimiter = (dialect and dialect.delimiter) or " "
+    return {line: cells for line, cells in _split(text, delimiter, path) if not cells[0].startswith("```")}
+
+
+def _split(text: str, delimiter: str, path: str | Path) -> Iterator[tuple[int, list[str]]]:
+    reader, line, width = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1, 2
+    try:
+        for row in reader:
+            if row:
+                # A quoted cell may span lines, but not ones that look like rows.
+                for cell in row if reader.line_num > line else ():
+                    if 0 < cell.strip().count("\n") * (width - 1) <= cell.count(delimiter) and re.search(r"\d", cell):
+                        raise csv.Error
+                yield line, [cell.strip() for cell in row]
+                width = max(width, len(row))
+            line = reader.line_num + 1
+    except csv.Error:
+        raise InputError(f"{path}: line {line} opens a quote that it does not close") from None
+
+
+def _under_header(rows: Rows, path: str | Path) -> pd.DataFrame:
+    for cells in rows.values():
+        while cells and cells[-1] == "":
+            cells.pop()
+    rows = {line: cells for line, cells in rows.items() if cells}
     if len(rows) < 2:
         raise InputError(f"{path} needs a header and rows of values")
-    width = _usual_width(rows)
-    # A title fills one cell. A header may lack the first name, over a column of file names or row numbers.
-    start = next((line for line, cells in rows.items() if sum(map(bool, cells)) >= max(min(2, width), width - 1)), 0)
-    start = start or next(iter(rows))
-    header, body = rows[start], {line: cells for line, cells in rows.items() if line > start}
-    header = [""] * (len(header) == width - 1) + header
-    if all(re.fullmatch(r"[-+.,\d]+", name) for name in header[1:] or header):
+    filled = Counter(len(cells) - cells.count("") for cells in rows.values())
+    usual = max(count for count, lines in filled.items() if lines >= max(filled.values()) / 4)
+    # A title fills fewer cells than the rows do. A header may lack one name.
+    start = next(line for line, cells in rows.items() if len(cells) - cells.count("") >= max(min(2, usual), usual - 1))
+    header, body = [*map(str, rows[start])], {line: cells for line, cells in rows.items() if line > start}
+    if not body or all(re.fullmatch(r"[-+.,\d]+", name) for name in header[1:] or header):
         raise InputError(f"{path}: line {start} should be a header that names the columns")
-    raise_together(
-        [
-            f"{path}: line {line} has {len(cells)} cells, but the header has {len(header)}"
-            for line, cells in body.items()
-            if len(cells) > len(header)
-        ]
-    )
+    longer = {line: cells for line, cells in body.items() if len(cells) > len(header)}
+    if 20 * len(longer) < len(body) or any(len(cells) > len(header) + 1 for cells in longer.values()):
+        raise_together(
+            [f"{path}: line {i} has {len(x)} cells, but the header has {len(header)}" for i, x in longer.items()]
+        )
+    if longer:
+        header = ["", *header] if _first_lacks_name(header, [*body.values()], len(longer), path) else [*header, ""]
     for cells in body.values():
         cells += [""] * (len(header) - len(cells))
     table = pd.DataFrame([*body.values()], index=pd.Index(list(body), name="line"), columns=header, dtype=object)
-    return table.loc[:, [bool(name) or any(table.iloc[:, i]) for i, name in enumerate(header)]]
+    return table.loc[:, [bool(name) or bool((table.iloc[:, i] != "").any()) for i, name in enumerate(header)]]
 
 
-def _rows(text: str, delimiter: str, path: str | Path) -> dict[int, list[str]]:
-    """The rows that hold something, by line number, without their trailing empty cells."""
-    reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), {}
-    try:
-        for row in reader:
-            cells = [*map(str.strip, row)]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                rows[reader.line_num] = cells
-    except csv.Error as error:
-        raise InputError(f"{path}: line {reader.line_num}: {error}") from None
-    return rows
-
-
-def _delimiter(sample: str) -> str:
-    """The first that most lines hold. A comma comes late because it may be a decimal point."""
-    lines = [re.sub(r'"[^"]*"', "", line) for line in sample.splitlines() if line.strip()]
-    return next((mark for mark in _DELIMITERS if 2 * sum(mark in line for line in lines) > len(lines)), ",")
-
-
-def _usual_width(rows: dict[int, list[str]]) -> int:
-    """The widest that many rows are; rows with unknown last cells are narrower."""
-    counts = Counter(map(len, rows.values()))
-    return max(width for width, count in counts.items() if count >= max(counts.values()) / 20)
-
-
-def numbers_of(table: pd.DataFrame) -> NDArray[np.float64]:
-    """`[N,n]`, with NaN where a value is unknown. Raises one error for all the cells that are not numbers."""
-    columns, problems = np.empty(table.shape), []
-    for i, (name, column) in enumerate(table.items()):
-        with suppress(ValueError, TypeError):  # most columns are plain numbers
-            if column.dtype.kind not in "mM":
-                columns[:, i] = pd.to_numeric(column).to_numpy(dtype=np.float64, na_value=np.nan)
-                continue
-        # Labels repeat, so each distinct cell is read once.
-        codes, distinct = pd.factorize(column.astype(object).fillna(""))
-        text = pd.Series(distinct, dtype=object).astype(str).str.strip().str.lower()
-        numbers = _parse(text, str(name))
-        columns[:, i] = numbers[codes]
-        wrong = (np.isnan(numbers) & ~text.isin(_UNKNOWN).to_numpy())[codes]
-        if wrong.any():
-            place, more = f"{table.index.name or 'row'} {table.index[wrong][0]}", wrong.sum() - 1
-            also = f" (and {more} more)" if more else ""
-            problems.append(f"column {name!r}, {place}: {column[wrong].iloc[0]!r} is not a number{also}")
-    raise_together(problems)
-    return columns
-
-
-def _parse(text: "pd.Series[str]", name: str) -> NDArray[np.float64]:
-    numbers = np.array(pd.to_numeric(text, errors="coerce"), dtype=np.float64)
-    if not (np.isnan(numbers) & ~text.isin(_UNKNOWN)).any():
-        return numbers
-    text = text.str.replace("\N{MINUS SIGN}", "-").str.replace(r"(?<=\d)[\s'’](?=\d{3})", "", regex=True)
-    with_comma = text[text.str.fullmatch(r"[+-]?[\d.]*,[\d,.]+(?:e[+-]?\d+)?")]
-    if len(with_comma):
-        if not with_comma.str.fullmatch(_GROUPED.format(group=",", point=r"\.")).all():
-            # A decimal comma. A point beside it may only group digits; any other is left to fail as text.
-            grouped = text.str.fullmatch(_GROUPED.format(group=r"\.", point=","))
-            text = text.mask(grouped, text.str.replace(".", "")).str.replace(",", ".")
-        elif text.str.contains(r"\.|,.*,").any():
-            text = text.str.replace(",", "")
-        else:
-            raise InputError(
-                f"column {name!r}: the comma in {with_comma.iloc[0]!r} may mark decimals or thousands; "
-                "save the numbers with a decimal point and no grouping"
-            )
-    return np.array(pd.to_numeric(text, errors="coerce").fillna(text.map(_TRUTH)), dtype=np.float64)
+def _first_lacks_name(header: list[str], rows: list[list[Any]], longer: int, path: str | Path) -> bool:
+    """Whether the column without a name is the first, as in CelebA's and R's tables, or the last, as notes are."""
+    first, second = ([str(cells[i]) for cells in rows if len(cells) > i] for i in (0, 1))
+    files, named = [x[0].lower().endswith(SUFFIXES) for x in (first, second)], IDENTIFIER.fullmatch(header[0])
+    notes = not any(re.fullmatch(r"[-+.,\d]+", str(cells[-1])) for cells in rows if len(cells) > len(header))
+    if any(files) and named:
+        is_first = files[1]
+    else:
+        is_first = not named and len(set(first)) == len(first) and (files[0] or not any("." in x for x in first))
+    if (is_first and 2 * longer > len(rows)) or (not is_first and notes):
+        return is_first
+    raise InputError(f"{path}: rows have one more cell than the header has names; name every column")

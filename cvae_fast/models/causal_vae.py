@@ -1,26 +1,24 @@
 """CausalVAE and its loss."""
 
-from typing import Any, Self
+from dataclasses import replace
+from functools import partial
+from typing import Self
 
 import networkx as nx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from cvae_fast.causal.scm import Mechanisms
+from cvae_fast.causal.scm import SCM
 from cvae_fast.causal.units import Units
 from cvae_fast.data.dataset import Data, Split
 from cvae_fast.models.backbone import BackboneModel
+from cvae_fast.models.concepts import ConceptLatents
+from cvae_fast.models.editing import Editor
 from cvae_fast.models.interface import GraphLearner, Latents, Options
-from cvae_fast.models.losses import SUPERVISION, dependence, gaussian_loss, kl_to_standard, mean_total, ramp
+from cvae_fast.models.losses import dependence, kl_to_standard, mean_total, ramp
 from cvae_fast.models.mixture import Mixture
-from cvae_fast.nets import Features, GatedPatchDecoder
-
-# The first three are α, β and γ. Terms that are not listed weigh 1.
-LOSS_WEIGHTS = {"acyclicity": 1.0, "label": 1.0, "mask": 0.1, "leakage": 20.0}
-# Shares of training. In a scene, the extra latents wait until the decoder draws the concepts, or they would
-# stand in for them.
-_REHEARSAL_STARTS, _EXTRAS_START = 0.15, 0.5
-_REHEARSED_ONE_IN = 4
+from cvae_fast.models.recipe import Recipe, Stage
+from cvae_fast.nets.encoder import Features
 
 
 class CausalVAE(BackboneModel):
@@ -28,136 +26,175 @@ class CausalVAE(BackboneModel):
 
     takes_prior_knowledge = True
     guards_effects = True
+    exact: Tensor  # [n]: effects that their causes decide exactly, and those causes
 
-    def build(self) -> None:
-        graph, architecture = self.graph, self.architecture
-        self.mechanisms = Mechanisms(graph, architecture.d, linear=architecture.mechanism == "linear")
-        self.prior_log_deviation = nn.Parameter(torch.zeros(len(graph), 1))  # of p(z|u)
-        self.extra_mixture = Mixture(architecture.extra)
+    def build(self) -> int:
+        config = self.config
+        self.scm = SCM(self.variables, self.graph, config.mechanism == "linear", config.mechanisms)
+        self.z = ConceptLatents(self.scm.coding, config.d)
+        self.editor = Editor(self.z, self.image_shape, config)
+        self.extra_mixture = Mixture(config.extra)
+        self.register_buffer("exact", torch.zeros(len(self.concepts), dtype=torch.bool))
+        return len(self.z.slots)
 
     @property
     def units(self) -> Units:
-        return self.mechanisms.units
+        return self.scm.coding.units
 
     @classmethod
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
-        model = cls.calibrated(data, learn_graph(options.mechanism), options)
-        model.mechanisms.fit(model.units.standardise(data.train.labels))
-        if isinstance(model.decoder, GatedPatchDecoder):
-            model.decoder.price.mul_(model._surcharges())
+        model = cls.calibrated(data, learn_graph(options.mechanism or "nonlinear"), options)
+        model.scm.fit_states(data.train.labels)
+        if cls.guards_effects:
+            model._guard_effects()
         return model
 
-    def _surcharges(self) -> Tensor:
-        """What each latent costs the decoder to read. Where a cause and its effect would both do, a patch
-        shows the effect, so causes cost up to double."""
+    def _guard_effects(self) -> None:
+        """A concept is dear to read as far as the others can stand in for it, as in a mechanism with little noise.
+        Where a cause and its effect would both do, a patch shows the effect, so causes cost up to double."""
+        objective, variance, edges = self.config.objective, self.scm.variance, self.scm.causal.allowed
+        determined, exact = 1 / (1 + variance / objective.little_noise), variance < objective.exact_noise
+        redundancy = torch.maximum(determined, (edges * determined).amax(1)).clamp(min=objective.least_redundancy)
         layers = list(nx.topological_generations(self.graph.reverse()))
         height = {name: level / max(1, len(layers) - 1) for level, names in enumerate(layers) for name in names}
-        surcharges = 2 ** torch.tensor([height[name] for name in self.concepts]) * self.mechanisms.redundancy()
-        return surcharges.repeat_interleave(self.architecture.d)
-
-    def posterior(self, features: Features) -> tuple[Tensor, Tensor]:
-        """The mean and log deviation of q(ε | x), `[B,n,d]`."""
-        eps, spread = (x.unflatten(1, (len(self.concepts), -1)) for x in self.encoder.concepts(features))
-        # Relative to the prior's deviation, which falls by orders of magnitude as training goes on.
-        return eps, spread.tanh() + self.prior_log_deviation.detach()
+        self.exact.copy_(exact | (edges & exact).any(1))
+        penalties = 2 ** torch.tensor([height[name] for name in self.concepts]) * redundancy
+        self.decoder.guard(*map(self.z.for_each_latent, (penalties, self.exact)))
 
     @property
     def noise_size(self) -> int:
-        return 2 * self.concept_latents + self.architecture.extra + 2 * len(self.concepts)
+        return self.concept_latents + self.config.extra + 1 + 2 * len(self.concepts)
 
-    def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        n, d, extras = len(self.concepts), self.architecture.d, self.architecture.extra
-        eps_noise, extra_noise, gate_noise, do_noise = noise.split([n * d, extras, n * d, 2 * n], dim=1)
-        u = self.units.standardise(labels)
-        known, centre = ~u.isnan()[..., None], u.nan_to_num()[..., None]
+    def stages(self) -> list[Stage]:
+        (whole,), starts = super().stages(), self.decoder.waits_until
+        terms = partial(self, consistent=bool(self.exact.any()), extras_start=starts)
+        groups = [*self.encoder.concept_groups(), *self.decoder.parameter_groups(waiting=True)]
+        waiting = [Stage(partial(terms, extras_start=None), groups)] if starts else []
+        return [*waiting, Stage(terms, whole.groups, starts)]
 
+    def forward(
+        self,
+        images: Tensor,
+        labels: Tensor,
+        noise: Tensor,
+        progress: Tensor,
+        consistent: bool = False,
+        extras_start: float | None = 0,
+    ) -> dict[str, Tensor]:
+        objective, states = self.config.objective, self.scm.coding.states_of(labels)
+        sizes = [self.concept_latents, self.config.extra, 1, 2 * len(self.concepts)]
+        gate_noise, extra_noise, coin, do_noise = noise.split(sizes, dim=1)
         features = self.encoder(images)
-        eps_mean, eps_log_deviation = self.posterior(features)
-        eps = eps_mean + eps_log_deviation.exp() * eps_noise.unflatten(1, (n, d))
-        both, outputs, acyclicity = self.mechanisms.block(torch.cat([eps_mean, eps]))
-        (z_mean, z), z_hat = both.chunk(2), self.mechanisms.expected(outputs[: len(eps)])
+        outputs = self._outputs(features)
 
         # The decoder reads a concept's label where there is one: the encoder's errors differ from concept to
         # concept, and would otherwise decide which concepts the decoder trusts. Without a label, the pixels
-        # still do not steer the concept, or it would become whatever code redraws the picture best.
-        read = torch.where(known, z - z.mean(2, keepdim=True) + centre, z.detach())
-        extra_mean, extra_log_deviation = self.encoder.extras(features, read.flatten(1))
-        in_use = ramp(progress, _EXTRAS_START) if self.architecture.networks == "scene" else 1
-        extra = in_use * (extra_mean + extra_log_deviation.exp() * extra_noise)
-        terms = self.decoder.losses(torch.cat([read.flatten(1), extra], 1), images, gate_noise, progress)
+        # still do not steer the concept, or it would become whatever code decodes to the picture best.
+        z = self.z.of(outputs.detach(), states)
+        flat = self.z.flat(z)
+        extra, kl, leakage = flat[:, :0], progress * 0, progress * 0
+        if extras_start is not None:
+            mean, log_deviation = self.encoder.extras(features, flat)
+            in_use = ramp(progress, extras_start) if extras_start else 1
+            kept = (torch.special.ndtr(coin) > objective.extra_dropout) | (progress > objective.dropout_ends)
+            extra = in_use * kept * (mean + log_deviation.exp() * extra_noise)
+            weight = objective.first_kl_weight ** (1 - progress / objective.kl_falls_until).clamp(min=0)
+            kl = in_use * weight * mean_total(kl_to_standard(mean, log_deviation))
+            leakage = objective.leakage * dependence(in_use * mean, flat)
 
-        terms["kl_eps"] = mean_total(kl_to_standard(eps_mean, eps_log_deviation))
-        terms["kl_extra"] = mean_total(in_use * kl_to_standard(extra_mean, extra_log_deviation))
-        # det(I − Aᵀ) = 1 on a DAG, so q(z|x) has the entropy of q(ε|x). The prior's deviation is fitted to
-        # the error of q's mean, and q's own spread then follows it.
-        log_deviation = self.prior_log_deviation
-        spread = 0.5 * ((z - z_mean) / log_deviation.detach().exp()).square() - eps_log_deviation
-        terms["kl_z"] = mean_total(known * (SUPERVISION * gaussian_loss(z_mean - centre, log_deviation) + spread - 0.5))
-        tolerance = self.mechanisms.variance + (2 * log_deviation.detach()).exp()
-        terms["mask"] = mean_total((z_mean - z_hat).square() / (2 * tolerance))
-        terms["label"] = self.mechanisms.label_loss(u)
-        terms["acyclicity"] = acyclicity
+        terms = self.decoder.losses(torch.cat([flat, extra], 1), images, gate_noise, progress)
+        terms["label"] = mean_total(self.z.label_loss(outputs, states, objective.label_smoothing))
+        terms |= {"kl_extra": kl, "leakage": leakage}
+        if consistent:
+            few = slice(None, None, objective.consistency_one_in)
+            error = self._consistency(Latents(z[few], extra[few].detach()), do_noise[few])
+            terms["consistency"] = objective.consistency * ramp(progress, objective.consistency_starts) * error
+        return terms
 
-        terms["leakage"] = dependence(in_use * extra_mean, read.detach().mean(2))
-        if self.guards_effects:
-            few = slice(None, None, _REHEARSED_ONE_IN)
-            terms["rehearsal"] = self._rehearsal(read[few].detach(), extra[few].detach(), do_noise[few], progress)
-        return {name: LOSS_WEIGHTS.get(name, 1) * term for name, term in terms.items()}
-
-    def _rehearsal(self, z: Tensor, extra: Tensor, noise: Tensor, progress: Tensor) -> Tensor:
+    def _consistency(self, latents: Latents, noise: Tensor) -> Tensor:
         """The encoder reads the decoder's pictures of random interventions. Trained on real pictures alone,
-        it would infer an effect from its causes, and misread any picture in which the effect was set."""
+        it would infer an exact effect from its causes, and misread any picture in which the effect was set."""
+        coding, units = self.scm.coding, self.units
         with torch.no_grad():
             picks, amounts = noise.chunk(2, dim=1)
-            values = self.units.at_share(torch.special.ndtr(amounts)[..., None])[..., 0]
-            z = self.mechanisms.intervene(z, picks == picks.amax(1, keepdim=True), values)
-            pictures = self.draw(Latents(z, extra))
-        error = self.mechanisms.causal(self.posterior(self.encoder(pictures))[0]) - z
-        # Absolute error, so that the decoder's failures pull no harder than a real picture does.
-        pull = (
-            SUPERVISION
-            * ramp(progress, _REHEARSAL_STARTS)
-            / (_REHEARSED_ONE_IN * self.prior_log_deviation.detach().exp())
+            values = coding.states_of(units.low.lerp(units.high, torch.special.ndtr(amounts).double()))
+            settable = self.exact & ~coding.discrete
+            picks = picks.masked_fill(~settable, -torch.inf)
+            chosen = settable & (picks == picks.amax(1, keepdim=True))
+            z = self.z.set_to(latents.z, values, chosen, 0)
+            pictures = self.decode(latents._replace(z=z))
+        return mean_total(settable * (self._outputs(self.encoder(pictures)) - z)[..., 0].abs())
+
+    @torch.no_grad()
+    def finish(self, split: Split, steps: int) -> Recipe | None:
+        super().finish(split, steps)
+        (z, extra), labels = self.latents_of(split, Mixture.MOST_POINTS)
+        self.extra_mixture.fit(extra)
+        self.z.calibrate(
+            z, self.scm.coding.states_of(labels), self.config.editing.typical_degree, self.config.editing.least_degree
         )
-        return mean_total(pull * error.abs())
+        self.editor.survey(self, split, steps)
+        self.config = replace(self.config, denoiser=self.editor.denoiser is not None)
+        return self.editor.recipe(self, split, steps)
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        # The mechanisms come fitted to the labels, and only follow along.
-        return [
-            {"params": [*self.mechanisms.parameters()], "lr": 1e-5},
-            {"params": [self.prior_log_deviation], "lr": 0.02},
-        ]
+    def outputs_of(self, images: Tensor) -> Tensor:
+        """What the encoder gives in place of each concept's code, `[B,n,width]`."""
+        return self._outputs(self.encoder(images))
 
-    def finish(self, split: Split) -> None:
-        super().finish(split)
-        self.extra_mixture.fit(self.latents_of(split, Mixture.MOST_POINTS)[0].extra)
+    def read(self, images: Tensor) -> Tensor:
+        return self.z.values_of(self.z.of(self.outputs_of(images)))
 
     def infer(self, images: Tensor) -> Latents:
         features = self.encoder(images)
-        z = self.mechanisms.causal(self.posterior(features)[0])
-        return Latents(z, self.encoder.extras(features, z.flatten(1))[0])
+        return self._with_extras(features, self.z.of(self._outputs(features)))
+
+    def infer_given(self, images: Tensor, known: Tensor, labels: Tensor) -> Latents:
+        features, states = self.encoder(images), self.scm.coding.states_of(labels)
+        return self._with_extras(features, self.z.set_to(self.z.of(self._outputs(features)), states, known, 0))
 
     def values_of(self, latents: Latents) -> Tensor:
-        return self.units.restore(latents.z.mean(2))
+        return self.z.values_of(latents.z)
+
+    def decode(self, latents: Latents) -> Tensor:
+        return super().decode(latents._replace(z=self.z.flat(latents.z)))
+
+    def edit(self, images: Tensor, before: Latents, after: Latents) -> Tensor:
+        return self.editor.edit(self, images, before, after)
 
     def intervene(self, latents: Latents, chosen: Tensor, values: Tensor) -> Latents:
-        return latents._replace(z=self.mechanisms.intervene(latents.z, chosen, self.units.standardise(values)))
+        states = self.scm.coding.likeliest(latents.z)
+        result = self.scm.intervene(states, chosen, self.scm.coding.states_of(values))
+        changed = chosen | (result != states)
+        return latents._replace(z=self.z.set_to(latents.z, result, changed, self.config.editing.sure_degree))
 
     def generate(self, chosen: Tensor, values: Tensor, generator: torch.Generator | None) -> Latents:
         uniform = torch.rand(values.shape, generator=generator).to(values.device)
-        extra = self.extra_mixture.sample(len(values), generator)
-        return Latents(self.mechanisms.sample(uniform, chosen, self.units.standardise(values)), extra)
+        states = self.scm.draw(uniform, chosen, self.scm.coding.states_of(values))
+        z = self.z.set_to(self.scm.coding.codes_of(states), states, torch.ones_like(chosen), torch.inf)
+        return Latents(z, self.extra_mixture.sample(len(values), generator))
+
+    def _outputs(self, features: Features) -> Tensor:
+        return self.z.padded(self.encoder.concepts(features)[0])
+
+    def _with_extras(self, features: Features, z: Tensor) -> Latents:
+        return Latents(z, self.encoder.extras(features, self.z.flat(z))[0])
 
 
 class PlainCausalVAE(CausalVAE):
-    """Without the decoder's gates and the encoder's rehearsal."""
+    """Without the decoder's gates, the consistency loss and the denoiser."""
 
     guards_effects = False
 
+    @classmethod
+    def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
+        options.refuse(networks=("auto", "scene"))
+        return super().for_data(data, learn_graph, options._replace(networks="scene"))
+
 
 class PaperCausalVAE(PlainCausalVAE):
-    """The paper's form: plain, and with linear mechanisms."""
+    """Plain, and with the paper's linear mechanisms."""
 
     @classmethod
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
+        options.refuse(mechanism=(None, "linear"))
         return super().for_data(data, learn_graph, options._replace(mechanism="linear"))

@@ -3,45 +3,47 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
-import numpy as np
+import pandas as pd
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cvae_fast.causal.discovery.regression import Mechanism
 from cvae_fast.causal.graph import Graph
+from cvae_fast.causal.interventions import Settings, labels_table, settings_table, table_of
 from cvae_fast.causal.units import Units
+from cvae_fast.causal.variables import Level, Variable, levels_of
 from cvae_fast.data.dataset import Data, Split
-from cvae_fast.data.images import Images, ImageShape, as_batch, as_floats
+from cvae_fast.data.pixels import as_floats
+from cvae_fast.data.preparation import Images, Preparation
+from cvae_fast.data.splits import Keys
 from cvae_fast.errors import InputError
-from cvae_fast.models.interventions import Pictures, Settings, settings_table, with_own_detail
-from cvae_fast.nets.choice import Networks
+from cvae_fast.models.config import Pictured
+from cvae_fast.models.recipe import Recipe
+from cvae_fast.nets.decoder import with_own_detail
 
-_PIXELS_PER_CHUNK = 1 << 21  # inference goes through this many at a time, which stay in cache
+_PIXELS_PER_CHUNK, _MOST_IN_CHUNK = 1 << 20, 128  # inference goes through this many at a time, which stay in cache
 
 GraphLearner = Callable[[Mechanism], Graph]
-RowChooser = Callable[[NDArray[np.int64], NDArray[np.float32], np.random.Generator], NDArray[np.int64]]
 
 
 class Latents(NamedTuple):
-    z: Tensor  # [B,n,d], the concepts
+    z: Tensor  # [B,n,...], the concepts
     extra: Tensor  # [B,...], everything else
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How a model wants to be trained, by AdamW."""
+class Pictures(NamedTuple):
+    images: Tensor  # [B,C,H,W] in 0..1
+    values: Tensor  # [B,n] in the labels' units
 
-    groups: list[dict[str, Any]]  # parameters, each with its peak "lr"
-    steps: int
-    betas: tuple[float, float] = (0.9, 0.99)
-    constant_rate: bool = False  # otherwise the rates warm up, and later fall to zero
-    # A faster equivalent for one process on the CPU, where gradients need not be shared or captured.
-    local_optimiser: Callable[[], torch.optim.Optimizer] | None = None
-    choose_rows: RowChooser | None = None  # a batch's rows, given random ones and the batch's noise
+
+class Subject(NamedTuple):
+    """What a model is of."""
+
+    variables: list[Variable]
+    graph: Graph
+    preparation: Preparation
 
 
 class Options(NamedTuple):
@@ -51,47 +53,68 @@ class Options(NamedTuple):
     extra: int | None = None
     encoder: nn.Module | None = None
     decoder: nn.Module | None = None
-    networks: Networks = "auto"
-    mechanism: Mechanism = "nonlinear"
+    networks: Pictured = "auto"
+    mechanism: Mechanism | None = None
+
+    def refuse(self, *names: str, **allowed: tuple[object, ...]) -> None:
+        """The options that a method would ignore, and those that it can honour only with the `allowed` values."""
+        for name, values in ({name: (None,) for name in names} | allowed).items():
+            if getattr(self, name) not in values:
+                value = "" if name in names else f"={getattr(self, name)!r}"
+                raise InputError(f"this method would ignore the option {name}{value}")
 
 
 class ConceptModel(nn.Module, ABC):
     """Results come back on the CPU, wherever the model is."""
 
-    architecture: Any  # a dataclass, which is saved with the weights
+    config: Any  # a dataclass, which is saved with the weights
     takes_prior_knowledge: ClassVar[bool] = False
     unsupervised: ClassVar[bool] = False
 
-    def __init__(self, graph: Graph, image_shape: ImageShape) -> None:
+    def __init__(self, subject: Subject) -> None:
         super().__init__()
-        self.graph, self.concepts, self.image_shape = graph, list(graph), image_shape
+        self.variables, self.graph, self.preparation = subject
+        self.concepts, self.image_shape = list(self.graph), self.preparation.shape
+        self.seen: Keys | None = None  # the pictures that it has trained or validated on, if it knows
+        self.origin: dict[str, Any] = {}  # how it was made, for config.json
+
+    @property
+    def levels(self) -> dict[str, list[Level]]:
+        return levels_of(self.variables)
+
+    def table(self, values: Any) -> pd.DataFrame:
+        """Values `[B,n]` under the concepts' names, with words for words."""
+        return table_of(values, self.variables)
 
     @torch.no_grad()
     def encode(self, images: Images) -> Tensor:
-        """The concepts' values `[B,n]`, in the labels' units."""
-        chunks = self._chunks(as_batch(images, self.image_shape))
-        return torch.cat([self.values_of(self.infer(x)).cpu() for x in chunks])
+        """The concepts' values `[B,n]`, in the labels' units. A binary one lies between its two levels."""
+        values = torch.cat([self.read(x).cpu() for x in self._chunks(self.preparation.batch_of(images))])
+        return self._on_levels(values, keep_binary=True)
 
     @torch.no_grad()
     def reconstruct(self, images: Images) -> Tensor:
-        """The pictures as the decoder draws them from their latents alone, `[B,C,H,W]` in 0..1."""
-        batch = as_batch(images, self.image_shape)
-        drawn = torch.empty(batch.shape)
-        for part, x in zip(drawn.split(self._chunk_size), self._chunks(batch), strict=True):
-            part.copy_(self.redraw(x))
-        return drawn
+        """The pictures from their latents alone, `[B,C,H,W]` in 0..1."""
+        batch = self.preparation.batch_of(images)
+        result = torch.empty(batch.shape)
+        for part, x in zip(result.split(self._chunk_size), self._chunks(batch), strict=True):
+            part.copy_(self.autoencode(x))
+        return result
 
     @torch.no_grad()
-    def counterfactual(self, images: Images, do: Settings) -> Pictures:
-        """What the pictures would be with the concepts in `do` set, each to a number or to one for each image."""
-        batch = as_batch(images, self.image_shape)
-        result = Pictures(torch.empty(batch.shape), settings_table(do, self.concepts, len(batch)))
-        for pictures, table, x in zip(*(x.split(self._chunk_size) for x in result), self._chunks(batch), strict=True):
-            latents = self.infer(x)
+    def counterfactual(self, images: Images, do: Settings, labels: Any = None) -> Pictures:
+        """What the pictures would be with the concepts in `do` set, each to one value or to one for each image.
+        Any `labels` that are known replace what the encoder reads."""
+        batch = self.preparation.batch_of(images)
+        pictures, values = torch.empty(batch.shape), settings_table(do, self.variables, len(batch))
+        known = labels_table({} if labels is None else labels, self.variables, len(batch))
+        parts = (x.split(self._chunk_size) for x in (pictures, values, known))
+        for result, table, given, x in zip(*parts, self._chunks(batch), strict=True):
+            latents = self.infer(x) if labels is None else self.infer_given(x, *self._targets(given))
             changed = self.intervene(latents, *self._targets(table))
-            pictures.copy_(self.keep_detail(x, self.draw(latents), self.draw(changed)))
+            result.copy_(self.edit(x, latents, changed))
             self._complete(table, changed)
-        return result
+        return Pictures(pictures, self._on_levels(values))
 
     @torch.no_grad()
     def sample(self, count: int, do: Settings | None = None, seed: int | None = None) -> Pictures:
@@ -99,12 +122,12 @@ class ConceptModel(nn.Module, ABC):
         if count < 0:
             raise InputError(f"count must not be negative, got {count}")
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        result = Pictures(torch.empty(count, *self.image_shape), settings_table(do or {}, self.concepts, count))
-        for pictures, table in zip(*(x.split(self._chunk_size) for x in result), strict=True):
+        pictures, values = torch.empty(count, *self.image_shape), settings_table(do or {}, self.variables, count)
+        for result, table in zip(*(x.split(self._chunk_size) for x in (pictures, values)), strict=True):
             latents = self.generate(*self._targets(table), generator)
-            pictures.copy_(self.draw(latents))
+            result.copy_(self.decode(latents))
             self._complete(table, latents)
-        return result
+        return Pictures(pictures, self._on_levels(values))
 
     @classmethod
     @abstractmethod
@@ -114,39 +137,33 @@ class ConceptModel(nn.Module, ABC):
     @classmethod
     @abstractmethod
     def from_config(
-        cls, graph: Graph, architecture: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
+        cls, subject: Subject, config: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
     ) -> Self:
         """A model that is ready for its saved weights."""
 
-    def finish(self, split: Split) -> None:
-        """Whatever is left to do after the last training step."""
+    @abstractmethod
+    def recipe(self, rows: int) -> Recipe: ...
 
-    def redraw(self, images: Tensor) -> Tensor:
-        return self.draw(self.infer(images))
+    def finish(self, split: Split, steps: int) -> Recipe | None:
+        """Whatever is left to fit after `steps` of training, and any further training that this shows the need for."""
+        return None
 
-    def keep_detail(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        """The counterfactual picture, from the given one and its drawings before and after the intervention."""
-        return with_own_detail(images, before, after)
+    def read(self, images: Tensor) -> Tensor:
+        return self.values_of(self.infer(images))
+
+    def autoencode(self, images: Tensor) -> Tensor:
+        return self.decode(self.infer(images))
+
+    def infer_given(self, images: Tensor, known: Tensor, labels: Tensor) -> Latents:
+        return self.intervene(self.infer(images), known, labels)
+
+    def edit(self, images: Tensor, before: Latents, after: Latents) -> Tensor:
+        """The counterfactual pictures, from the given ones and their latents before and after the intervention."""
+        return with_own_detail(images, self.decode(before), self.decode(after))
 
     @property
     @abstractmethod
     def units(self) -> Units: ...
-
-    @property
-    @abstractmethod
-    def noise_size(self) -> int: ...
-
-    @abstractmethod
-    def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        """The terms of the objective, weighted, as batch means.
-
-        `images` are in 0..1; `labels` are in their own units, NaN where unknown; `noise` is standard normal
-        `[B,noise_size]`; `progress` runs from 0 to 1 over training. It must draw no random numbers, keep no
-        batch statistics and never wait for the device: then a run can be resumed, shared out and captured.
-        """
-
-    @abstractmethod
-    def recipe(self, rows: int) -> Recipe: ...
 
     @abstractmethod
     def infer(self, images: Tensor) -> Latents: ...
@@ -156,7 +173,7 @@ class ConceptModel(nn.Module, ABC):
         """`[B,n]`, in the labels' units."""
 
     @abstractmethod
-    def draw(self, latents: Latents) -> Tensor: ...
+    def decode(self, latents: Latents) -> Tensor: ...
 
     @abstractmethod
     def intervene(self, latents: Latents, chosen: Tensor, values: Tensor) -> Latents:
@@ -172,13 +189,24 @@ class ConceptModel(nn.Module, ABC):
 
     @property
     def _chunk_size(self) -> int:
-        return max(1, _PIXELS_PER_CHUNK // math.prod(self.image_shape))
+        most = max(1, _PIXELS_PER_CHUNK // math.prod(self.image_shape))
+        return min(_MOST_IN_CHUNK, most) if self.device.type == "cpu" else 8 * most
 
     def _chunks(self, batch: Tensor) -> Iterator[Tensor]:
         return (as_floats(chunk.to(self.device)) for chunk in batch.split(self._chunk_size))
 
     def _targets(self, table: Tensor) -> tuple[Tensor, Tensor]:
-        return ~table.isnan().to(self.device), table.nan_to_num().to(self.device)
+        return ~table.isnan().to(self.device), table.to(self.device).where(
+            ~table.isnan().to(self.device), self.units.low
+        )
 
     def _complete(self, table: Tensor, latents: Latents) -> None:
         table.copy_(table.where(~table.isnan(), self.values_of(latents).cpu()))
+
+    def _on_levels(self, values: Tensor, keep_binary: bool = False) -> Tensor:
+        for column, variable in zip(values.T, self.variables, strict=True):
+            if keep_binary and len(variable.levels) == 2:
+                column.clamp_(*variable.numbers.tolist())
+            elif variable.levels:
+                column.copy_(torch.from_numpy(variable.nearest(column.numpy())))
+        return values.to(self.units.dtype)

@@ -22,6 +22,8 @@ class Mixture(nn.Module):
 
     def fit(self, points: Tensor) -> None:
         points, count = points.cpu().double(), min(_COMPONENTS, max(1, len(points) // _POINTS_FOR_EACH))
+        if not points.shape[1]:
+            return
         centres = points[:: len(points) // count][:count]
         for _ in range(_ROUNDS):
             members = nn.functional.one_hot(torch.cdist(points, centres).argmin(1), count).double()

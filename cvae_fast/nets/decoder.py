@@ -1,49 +1,106 @@
-"""Latents to pictures."""
+"""What a decoder does, and one around a user's module."""
 
-import math
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
-from cvae_fast.data.images import ImageShape
+from cvae_fast.data.pixels import ImageShape
 from cvae_fast.errors import InputError
+from cvae_fast.nets.parts import Groups, OwnModule
+
+_FLAT = 0.02  # a picture with less contrast says nothing of a gain
 
 
 class Decoder(nn.Module, ABC):
-    """p(x | latents). Calling it draws pictures `[B,C,H,W]` in 0..1 from latents `[B,L]`."""
+    """p(x | latents). Calling it decodes latents `[B,L]`, the concepts' first, into pictures `[B,C,H,W]` in 0..1."""
 
+    def reconstruct(self, images: Tensor, decoded: Tensor) -> Tensor:
+        """`decoded`, with what any further latents of the decoder's own hold of `images`."""
+        return decoded
+
+    def edit(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        """The counterfactual pictures, from the given ones and their decodings before and after an intervention."""
+        return with_own_detail(images, before, after)
+
+
+class TrainableDecoder(Decoder):
     @abstractmethod
     def losses(self, latents: Tensor, images: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        """Batch means. `noise` is standard normal `[B, n·d]`, and `progress` runs from 0 to 1 over training."""
+        """Batch means. `noise` is standard normal, like the concepts' latents; `progress` runs from 0 to 1. While
+        the decoder waits for the extra latents, `latents` are the concepts' alone."""
+
+    @abstractmethod
+    def parameter_groups(self, waiting: bool = False) -> Groups: ...
+
+    @property
+    def waits_until(self) -> float:
+        """The fraction of training for which it takes no extra latents."""
+        return 0
 
     def calibrate(self, images: Tensor) -> None:
         """Adapts the first weights to a sample of the pictures."""
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        return [{"params": [*self.parameters()], "lr": 1.5e-3}]
+    def guard(self, redundancy: Tensor, exact: Tensor) -> None:
+        """Learns, for each of the concepts' latents, how dear it should be to read, and whether it is an effect
+        that its causes decide exactly, or such a cause."""
+
+    def finish(self, residues: Iterable[Tensor]) -> None:
+        """Whatever it fits after training, to what its decodings miss."""
 
 
-class ModuleDecoder(Decoder):
+class ModuleDecoder(TrainableDecoder):
     """Any module from `[B,L]` to the pixels' Bernoulli logits."""
 
-    def __init__(self, module: nn.Module, image_shape: ImageShape, latents: int) -> None:
+    def __init__(self, module: nn.Module, image_shape: ImageShape, latents: int, rate: float) -> None:
         super().__init__()
-        self.module, self._shape = module, image_shape
-        with torch.no_grad():  # checks its output, and gives lazy modules their sizes
-            self.eval()(torch.zeros(2, latents))
+        try:
+            self.own = OwnModule(module, torch.zeros(2, latents))
+        except RuntimeError as error:
+            raise InputError(f"the decoder must take latents [B, {latents}]: {error}") from None
+        self._shape, self._rate = image_shape, rate
+        if self.own.example_output not in (image_shape, (torch.Size(image_shape).numel(),)):
+            raise InputError(
+                f"the decoder must return logits {['B', *image_shape]}, got {['B', *self.own.example_output]}"
+            )
 
     def forward(self, latents: Tensor) -> Tensor:
-        return self._logits(latents).sigmoid()
+        return self.own(latents).reshape(-1, *self._shape).sigmoid()
 
     def losses(self, latents: Tensor, images: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        total = binary_cross_entropy_with_logits(self._logits(latents), images, reduction="sum")
+        total = binary_cross_entropy_with_logits(self.own(latents).reshape_as(images), images, reduction="sum")
         return {"reconstruction": total / len(images)}
 
-    def _logits(self, latents: Tensor) -> Tensor:
-        logits = self.module(latents)
-        if logits.shape[1:] not in (self._shape, (math.prod(self._shape),)):
-            raise InputError(f"the decoder must return logits {['B', *self._shape]}, got {list(logits.shape)}")
-        return logits.reshape(-1, *self._shape)
+    def parameter_groups(self, waiting: bool = False) -> Groups:
+        return [{"params": self.own.trainable(), "lr": self._rate}]
+
+
+def retoned(images: Tensor, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """`images` and their decoding `before`, with the gain and offset in each channel that bring it nearest to `after`.
+
+    A photograph that is only dimmed or tinted then keeps its texture.
+    """
+    centres = [x.mean((2, 3), keepdim=True) for x in (before, after)]
+    centred = before - centres[0]
+    change = (centred * (after - before)).mean((2, 3), keepdim=True)
+    gain = 1 + change / (centred.square().mean((2, 3), keepdim=True) + _FLAT**2)
+    offset = centres[1] - gain * centres[0]
+    return torch.addcmul(offset, gain, images), torch.addcmul(offset, gain, before)
+
+
+def with_own_detail(images: Tensor, before: Tensor, after: Tensor, redrawn: float = 0.1) -> Tensor:
+    """`after`, plus what `before` missed of `images`, wherever the decoding has not changed.
+
+    That residue is the picture's own noise, which a counterfactual keeps. Beside a change it is dropped,
+    since it would be the ghost of an edge that has moved.
+    """
+    change = pad((after - before).abs_().amax(1, keepdim=True), (1, 1, 1, 1))
+    for axis in (2, 3):  # the largest among each pixel's neighbours; max_pool2d is many times slower
+        size = change.shape[axis] - 2
+        change = (
+            change.narrow(axis, 0, size).maximum(change.narrow(axis, 1, size)).maximum(change.narrow(axis, 2, size))
+        )
+    kept = change.div_(redrawn).square_().clamp_(max=30).neg_().exp_()
+    return after.addcmul_(images - before, kept).clamp_(0, 1)

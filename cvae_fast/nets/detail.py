@@ -1,4 +1,4 @@
-"""The second level of a natural picture's latents: what the decoder's drawing leaves out."""
+"""The second level of a picture's latents: what its decoding leaves out."""
 
 import math
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv_transpose2d, pad, unfold
 
 _PIXELS_FOR_EACH, _MOST_COMPONENTS = 16, 16
+_ITERATIONS = 8
 
 
 class DetailCode(nn.Module):
@@ -26,9 +27,13 @@ class DetailCode(nn.Module):
         self.register_buffer("basis", torch.zeros(count, channels, side, side))
 
     def fit(self, residues: Iterable[Tensor]) -> None:
-        cells = (unfold(self._padded(x), self._side, stride=self._side).mT.flatten(0, 1) for x in residues)
-        moments = sum((x.T @ x for x in cells), torch.zeros((), device=self.basis.device))
-        self.basis.copy_(torch.linalg.eigh(moments).eigenvectors.T[-len(self.basis) :].reshape_as(self.basis))
+        """By subspace iteration, whose time grows only as the pixels do."""
+        cells = torch.cat([unfold(self._padded(x), self._side, stride=self._side).mT.flatten(0, 1) for x in residues])
+        count, generator = len(self.basis), torch.Generator().manual_seed(0)
+        basis = torch.randn(cells.shape[1], count, generator=generator).to(cells.device)
+        for _ in range(_ITERATIONS):
+            basis = torch.linalg.qr((cells.T @ (cells @ basis)).double()).Q.float()
+        self.basis.copy_(basis.T.reshape_as(self.basis))
 
     def forward(self, residue: Tensor) -> Tensor:
         """As much of the residue `[B,C,H,W]` as its code holds."""

@@ -2,17 +2,31 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
-from cvae_fast.data.images import ImageShape
+from cvae_fast.data.pixels import ImageShape
+from cvae_fast.nets.parts import (
+    Grid,
+    Groups,
+    Head,
+    OwnModule,
+    as_vectors,
+    convolution,
+    groups_of,
+    largest,
+    linear,
+    modulated,
+)
+from cvae_fast.nets.settings import Networks
 
 
 class Features(NamedTuple):
-    summary: Tensor  # [B,width]
-    maps: Tensor | None = None  # [B,channels,rows,columns], where an encoder keeps them
+    summary: Tensor  # [B,width], for the concepts
+    maps: Tensor | None = None  # for the extra latents, where they need more
 
 
 class Encoder(nn.Module, ABC):
@@ -23,36 +37,16 @@ class Encoder(nn.Module, ABC):
         self.width, self.concept_head = width, Head(width, concept_latents)
 
     def concepts(self, features: Features) -> tuple[Tensor, Tensor]:
-        """The concepts' latents `[B,n·d]`, and a second number for each, from which to make its deviation."""
+        """The concepts' latents, and a second number for each, from which to make its standard deviation."""
         return self.concept_head(features.summary)
 
     def extras(self, features: Features, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The extra latents' mean and log deviation, given the concepts' latents `[B,n·d]`."""
+        """The extra latents' mean and log standard deviation, given the concepts' latents."""
         mean, spread = self._extras(features, z)
         return mean, log_deviation_of(spread)
 
-    def calibrate(self, images: Tensor) -> None:
-        """Adapts the first weights to a sample of the pictures."""
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        return [{"params": [*self.parameters()], "lr": 1.5e-3}]
-
     @abstractmethod
     def _extras(self, features: Features, z: Tensor) -> tuple[Tensor, Tensor]: ...
-
-
-class Head(nn.Module):
-    """Two numbers for each latent, near zero at first, and in float32 even under autocast."""
-
-    def __init__(self, width: int, latents: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(2 * latents, width).uniform_(-0.1, 0.1) / width**0.5)
-        self.bias = nn.Parameter(torch.zeros(2 * latents))
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(x.device.type, enabled=False):
-            first, second = nn.functional.linear(x.float(), self.weight, self.bias).tensor_split(2, dim=1)
-        return first, second
 
 
 def log_deviation_of(spread: Tensor) -> Tensor:
@@ -60,58 +54,89 @@ def log_deviation_of(spread: Tensor) -> Tensor:
     return (spread - 2).clamp(-8, 2)
 
 
-class ModuleEncoder(Encoder):
-    """Any module from images to features `[B,...]`, under linear heads."""
-
-    def __init__(self, module: nn.Module, image_shape: ImageShape, concept_latents: int, extra: int) -> None:
-        with torch.no_grad():  # also gives lazy modules their sizes
-            super().__init__(module.eval()(torch.zeros(2, *image_shape))[0].numel(), concept_latents)
-        self.module, self.extra_head = module, Head(self.width, extra)
-
-    def forward(self, images: Tensor) -> Features:
-        return Features(self.module(images).flatten(1))
-
-    def calibrate(self, images: Tensor) -> None:
-        if isinstance(self.module, SceneFeatures):
-            self.module.calibrate(images)
-
-    def _extras(self, features: Features, z: Tensor) -> tuple[Tensor, Tensor]:
-        return self.extra_head(features.summary)
-
-
-class SceneFeatures(nn.Module):
-    """Images `[B,C,H,W]` in 0..1 to `[B,256]`: a patch embedding, a strided convolution and dense layers."""
+class TwoTowers(Encoder):
+    """One network reads the concepts, and may be the user's `module`. Another reads all else, and is told the
+    concepts so that it can leave them out. Sharing layers would let thousands of pixels outweigh the labels."""
 
     average: Tensor
     contrast: Tensor
 
-    def __init__(self, image_shape: ImageShape, channels: int = 48, features: int = 256) -> None:
-        super().__init__()
-        colours, height, width = image_shape
-        stride = max(2, math.ceil(max(height, width) / 12))
-        cells = math.prod(math.ceil(side / (2 * stride)) for side in (height, width))
-        self._padding = (0, -width % stride, 0, -height % stride)
+    def __init__(
+        self, image_shape: ImageShape, concept_latents: int, extra: int, settings: Networks, module: nn.Module | None
+    ) -> None:
+        own = None if module is None else OwnModule(module, torch.zeros(2, *image_shape))
+        width = settings.widths.encoder
+        super().__init__(own.example_output.numel() if own else 6 * width, concept_latents)
+        self.own, self.tower = own, None if own else _ConceptTower(image_shape, width)
+        self.extra_tower, self._rates = _ExtraTower(Grid(image_shape), concept_latents, extra, width), settings.rates
         self.register_buffer("average", torch.zeros(image_shape))
         self.register_buffer("contrast", torch.ones(()))
-        self.embedding = nn.Conv2d(colours, channels, stride, stride)
-        self.convolution = nn.Conv2d(channels, channels, 3, stride=2, padding=1)
-        self.dense = nn.Linear(channels * cells, features)
-        # Brightness, colour and texture are the same wherever they appear, so pooling finds them sooner.
-        self.pooled = nn.Sequential(
-            nn.Linear(4 * channels, features), nn.ReLU(inplace=True), nn.Linear(features, features)
-        )
-        self.top = nn.Sequential(
-            nn.LayerNorm(features), nn.ReLU(inplace=True), nn.Linear(features, features), nn.ReLU(inplace=True)
-        )
 
     def calibrate(self, images: Tensor) -> None:
         """Centres and scales the input on a sample, so that a small object on a plain ground is not faint."""
         self.average.copy_(images.mean(0))
         self.contrast.copy_((images - self.average).std().clamp(min=1e-3))
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Features:
         centred = torch.addcmul(-self.average / self.contrast, images, 1 / self.contrast)
-        fine = self.embedding(nn.functional.pad(centred, self._padding) if any(self._padding) else centred).relu_()
-        coarse = self.convolution(fine).relu_()
-        pools = [pool for x in (fine, coarse) for pool in (x.mean((2, 3)), x.flatten(2).max(2).values)]
-        return self.top(self.dense(coarse.flatten(1)) + self.pooled(torch.cat(pools, 1)))
+        return Features(self.tower(centred) if self.tower else self.own(images).flatten(1), centred)  # type: ignore[misc]
+
+    def concept_groups(self) -> Groups:
+        rates, head = self._rates, [*self.concept_head.parameters()]
+        if self.own:
+            return [{"params": head + self.own.trainable(), "lr": rates.own_module}]
+        assert self.tower
+        return [
+            {"params": head, "lr": rates.encoder},
+            *groups_of(self.tower, rates.encoder, rates.orthogonal, rates.encoder_decay),
+        ]
+
+    def extra_groups(self) -> Groups:
+        return groups_of(self.extra_tower, self._rates.decoder, self._rates.orthogonal, self._rates.decoder_decay)
+
+    def _extras(self, features: Features, z: Tensor) -> tuple[Tensor, Tensor]:
+        return self.extra_tower(features.maps, z)
+
+
+class _ConceptTower(nn.Module):
+    """It starts on a finer grid than the cells': an eye or a thin stroke is smaller than one."""
+
+    def __init__(self, image_shape: ImageShape, width: int) -> None:
+        super().__init__()
+        self._grid = grid = Grid(image_shape)
+        stride = grid.side // 2 if max(image_shape[1:]) > 32 else 1
+        self.first = convolution(grid.channels, width // 2, stride, max(3, 2 * stride))
+        self.down = nn.ModuleList(convolution(a * width // 2, (a + 1) * width // 2, 2) for a in (1, 2, 3))
+        self.residual = convolution(2 * width, 2 * width)
+        cells = math.prod(math.ceil(size * grid.side / (8 * stride)) for size in grid.fine)
+        self.placed = linear(2 * width * cells, 6 * width)
+        # Brightness, colour and texture are the same wherever they appear, so pooling finds them sooner.
+        self.pooled = linear(5 * width, 6 * width, 0.5)
+
+    def forward(self, centred: Tensor) -> Tensor:
+        x = first = self.first(self._grid.padded(centred).contiguous(memory_format=torch.channels_last)).relu_()
+        for layer in self.down:
+            x = layer(x).relu_()
+        x = x + self.residual(x).relu_()
+        pools = torch.cat([pool for maps in (first, x) for pool in (maps.mean((2, 3)), largest(maps))], 1)
+        return silu(self.placed(as_vectors(x)) + self.pooled(pools))
+
+
+class _ExtraTower(nn.Module):
+    def __init__(self, grid: Grid, concept_latents: int, extra: int, width: int) -> None:
+        super().__init__()
+        self._grid, size = grid, 2 * width * math.prod(grid.coarsest)
+        self.embedding = convolution(grid.pixels, width, size=1)
+        self.coarse, self.coarsest = convolution(width, 2 * width, 2), convolution(2 * width, 2 * width, 2)
+        self.told = nn.Sequential(
+            linear(concept_latents, 4 * width), nn.SiLU(), linear(4 * width, 4 * width + size, 0.1)
+        )
+        self.dense = linear(size, 8 * width)
+        self.head, self.shortcut = Head(8 * width, extra, 0.5), Head(size, extra, 0.5)
+
+    def forward(self, centred: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        modulation, expected = self.told(z).tensor_split([2 * self.coarse.out_channels], 1)
+        x = modulated(self.coarse(self.embedding(self._grid.cells(centred))), modulation)
+        x = as_vectors(self.coarsest(x.relu_())) + expected
+        (mean, spread), (direct, direct_spread) = self.head(self.dense(x.relu()).relu_()), self.shortcut(x)
+        return mean + direct, spread + direct_spread

@@ -6,16 +6,18 @@ from collections.abc import Sequence
 import networkx as nx
 import numpy as np
 import pandas as pd
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cvae_fast.causal.graph import Graph
 from cvae_fast.data.dataset import Split
-from cvae_fast.data.images import as_floats
+from cvae_fast.data.pixels import as_floats
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report.grids import Cell, grid, short
 
 MOST_CONCEPTS = 16  # that get a panel, a row or a slider of their own
+MOST_POINTS = 1000
 
 
 def _panels(titles: Sequence[str], columns: int = 4, height: float = 2.1) -> tuple[Figure, list[Axes]]:
@@ -70,7 +72,12 @@ def history_figure(graph: Graph) -> Figure:
 def loss_figure(losses: pd.DataFrame) -> Figure:
     """From a run's losses.csv, read with `index_col="step"`."""
     figure, panels = _panels(list(losses.columns), 5, 1.7)
-    smooth = losses.rolling(max(1, len(losses) // 100), min_periods=1).mean().iloc[:: max(1, len(losses) // 500)]
+    smooth = (
+        losses.rolling(max(1, len(losses) // 100), min_periods=1)
+        .mean()
+        .where(losses.notna())
+        .iloc[:: max(1, len(losses) // 500)]
+    )
     for axes, (_, column) in zip(panels, smooth.items(), strict=True):
         axes.plot(column, linewidth=1)
         if column.min() > 0 and column.max() > 30 * column.min():
@@ -80,9 +87,15 @@ def loss_figure(losses: pd.DataFrame) -> Figure:
 
 def concept_figure(model: ConceptModel, split: Split) -> Figure:
     """Each concept as the model reads it, against its label."""
-    images, labels = split.sample(1000)
+    images, labels = split.sample(MOST_POINTS)
     figure, panels = _panels(model.concepts[:MOST_CONCEPTS], height=2.4)
-    for axes, label, value in zip(panels, labels.T, model.encode(images).T, strict=False):
+    for axes, variable, label, value in zip(panels, model.variables, labels.T, model.encode(images).T, strict=False):
+        if variable.levels:  # spread out, or all of a level's points would lie on one
+            reach = 0.2 * np.diff(variable.numbers).min(initial=1)
+            across, up = torch.from_numpy(np.random.default_rng(0).uniform(-reach, reach, (2, len(label))))
+            label, value, ticks = label + across, value + up * (len(variable.levels) > 2), variable.sweep(0, 0, 8)
+            for set_ticks in (axes.set_xticks, axes.set_yticks):
+                set_ticks(ticks, [short(variable.text_of(tick), 8) for tick in ticks], parse_math=False)
         axes.plot(label, value, ".", markersize=2, alpha=0.5)
         axes.set_xlabel("label", size=8)
     panels[0].set_ylabel("read from the picture", size=8)
@@ -92,5 +105,5 @@ def concept_figure(model: ConceptModel, split: Split) -> Figure:
 def reconstruction_figure(model: ConceptModel, split: Split) -> Figure:
     images = split.sample(7)[0]
     return grid(
-        [[Cell(x, "given") for x in as_floats(images)], [Cell(x, "redrawn") for x in model.reconstruct(images)]]
+        [[Cell(x, "given") for x in as_floats(images)], [Cell(x, "reconstructed") for x in model.reconstruct(images)]]
     )

@@ -11,7 +11,8 @@ from matplotlib.patches import Rectangle
 from PIL import Image
 from torch import Tensor
 
-from cvae_fast.data.images import as_floats, to_pil
+from cvae_fast.causal.variables import Variable
+from cvae_fast.data.pixels import as_floats, to_pil
 from cvae_fast.models.interface import ConceptModel
 
 _CELL, _GAP, _LINE = 1.44, 0.1, 0.145  # inches
@@ -60,10 +61,12 @@ def short(name: str, most: int = 17) -> str:
     return name if len(name) <= most else name[: most - 1] + "…"
 
 
-def caption(concepts: Sequence[str], values: Tensor, before: Tensor) -> str:
+def caption(variables: Sequence[Variable], values: Tensor, before: Tensor) -> str:
     """The values, one to a line; of many concepts, those that moved furthest from `before`."""
     shown = (values - before).abs().argsort(descending=True, stable=True)[:_MOST_CAPTION_LINES].sort().values
-    return "\n".join(f"{short(concepts[i])} = {values[i]:.4g}" for i in shown.tolist())
+    return "\n".join(
+        f"{short(variables[i].name)} = {short(variables[i].text_of(values[i].item()))}" for i in shown.tolist()
+    )
 
 
 def before_and_after(
@@ -72,11 +75,12 @@ def before_and_after(
     """A row for each image: itself, then its counterfactual under each setting. Also the values `[B,1+S,n]`."""
     before = model.encode(images)
     results = [model.counterfactual(images, setting) for setting in settings]
-    titles = ["\n".join(f"set {short(name, 13)} = {value:.4g}" for name, value in x.items()) for x in settings]
+    text_of = {variable.name: variable.text_of for variable in model.variables}
+    titles = ["\n".join(f"set {short(name, 13)} = {short(text_of[name](x[name]))}" for name in x) for x in settings]
     rows = [
-        [Cell(as_floats(images[i]), short(name, 24), caption(model.concepts, before[i], before[i]))]
+        [Cell(as_floats(images[i]), short(name, 24), caption(model.variables, before[i], before[i]))]
         + [
-            Cell(result.images[i], title, caption(model.concepts, result.values[i], before[i]))
+            Cell(result.images[i], title, caption(model.variables, result.values[i], before[i]))
             for result, title in zip(results, titles, strict=True)
         ]
         for i, name in enumerate(names)
@@ -86,8 +90,8 @@ def before_and_after(
 
 def sweep_of(model: ConceptModel, concept: int, count: int) -> Tensor:
     """Values over a concept's training range."""
-    units = model.units
-    return torch.linspace(units.low[concept].item(), units.high[concept].item(), 2 if units.binary[concept] else count)
+    low, high = (x[concept].item() for x in (model.units.low, model.units.high))
+    return torch.from_numpy(model.variables[concept].sweep(low, high, count))
 
 
 def intervention_grid(model: ConceptModel, image: Tensor, most_concepts: int = 16) -> Figure:
@@ -96,6 +100,9 @@ def intervention_grid(model: ConceptModel, image: Tensor, most_concepts: int = 1
     for i, name in enumerate(model.concepts[:most_concepts]):
         values = sweep_of(model, i, 6)
         results = model.counterfactual(image.expand(len(values), *image.shape), {name: values}).images
-        cells = [Cell(x, f"{short(name)} = {value:.3g}") for x, value in zip(results, values.tolist(), strict=True)]
+        cells = [
+            Cell(x, f"{short(name)} = {short(text)}")
+            for x, text in zip(results, map(model.variables[i].text_of, values.tolist()), strict=True)
+        ]
         rows.append([Cell(image, "given"), *cells])
     return grid(rows)

@@ -15,26 +15,28 @@ from torch import Tensor
 
 from cvae_fast.causal.graph import edge_records
 from cvae_fast.data.dataset import Data
-from cvae_fast.data.images import to_pil
+from cvae_fast.data.pixels import to_pil
 from cvae_fast.files import INTERVENTIONS, LOSSES, REPORT, replacing, write_text
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report import figures
 from cvae_fast.report.grids import as_image, intervention_grid, sweep_of
 from cvae_fast.scoring import evaluate as evaluation
 from cvae_fast.scoring.doubts import doubts
+from cvae_fast.scoring.held_out import HeldOut
 
 _FRAMES = 21
 
 
 def write_report(model: ConceptModel, data: Data, scores: dict[str, Any], folder: Path, title: str) -> Path:
     """Writes report.html and interventions.png."""
-    example = data.test.sample(1)[0][0]
+    held_out = HeldOut(model, data).sample(figures.MOST_POINTS)
+    example = held_out.sample(1)[0][0]
     plots = {
         "graph": figures.graph_figure(model.graph),
         "history": figures.history_figure(model.graph) if "history" in model.graph.graph else None,
         "losses": figures.loss_figure(pd.read_csv(folder / LOSSES, index_col="step")),
-        "concepts": figures.concept_figure(model, data.test),
-        "reconstructions": figures.reconstruction_figure(model, data.test),
+        "concepts": figures.concept_figure(model, held_out),
+        "reconstructions": figures.reconstruction_figure(model, held_out),
         "interventions": intervention_grid(model, example, figures.MOST_CONCEPTS),
     }
     drawn = {name: _drawn(figure) for name, figure in plots.items() if figure}
@@ -78,5 +80,5 @@ def _slider(model: ConceptModel, image: Tensor, concept: int) -> dict[str, Any]:
     return {
         "names": [model.concepts[i] for i in shown],
         "frames": [_data_uri(to_pil(frame)) for frame in result.images],
-        "numbers": [[f"{value:.4g}" for value in row] for row in result.values[:, shown].tolist()],
+        "numbers": [[model.variables[i].text_of(row[i]) for i in shown] for row in result.values.tolist()],
     }

@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from cvae_fast.causal import graph as graphs
+from cvae_fast.causal import variables
+from cvae_fast.data.preparation import Preparation
 from cvae_fast.errors import InputError
 from cvae_fast.files import CONFIG, METRICS, WEIGHTS, replacing, write_json
-from cvae_fast.models.interface import ConceptModel
+from cvae_fast.models.interface import ConceptModel, Subject
 from cvae_fast.models.methods import METHODS
+from cvae_fast.runs import format1
 from cvae_fast.runs.workspace import workspace_of
 
-FORMAT = 1
-_HISTORY = "graph.history"
+FORMAT = 2
+_HISTORY, _SEEN = "graph.history", "pictures.seen"
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -35,17 +38,19 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
         temporary.chmod(mode)  # safetensors makes its files private, whatever the umask
 
 
-def save(model: ConceptModel, folder: Path, method: str, details: dict[str, Any]) -> None:
-    history = {_HISTORY: torch.from_numpy(model.graph.graph["history"])} if "history" in model.graph.graph else {}
-    save_tensors(model.state_dict() | history, folder / WEIGHTS)
+def save(model: ConceptModel, folder: Path) -> None:
+    arrays = {_HISTORY: model.graph.graph.get("history"), _SEEN: model.seen}
+    records = {name: torch.from_numpy(x) for name, x in arrays.items() if x is not None}
+    save_tensors(model.state_dict() | records, folder / WEIGHTS)
     config = {
         "format": FORMAT,
-        "method": method,
         "concepts": model.concepts,
+        "variables": [variable.record() for variable in model.variables],
         "edges": graphs.edge_records(model.graph),
-        "architecture": asdict(model.architecture),
+        "preparation": asdict(model.preparation),
+        "model": asdict(model.config),
     }
-    write_json(config | details, folder / CONFIG)
+    write_json(config | model.origin, folder / CONFIG)
 
 
 def read_config(run: str | Path) -> dict[str, Any]:
@@ -80,6 +85,8 @@ def load(
     """Opens a run folder. One trained with your own `encoder` or `decoder` needs such a module again."""
     config = read_config(run)
     for name, module in (("encoder", encoder), ("decoder", decoder)):
+        if module is not None and name not in config.get("own_modules", ()):
+            raise InputError(f"{run} was trained with the standard {name}, so it would ignore yours")
         if module is None and name in config.get("own_modules", ()):
             raise InputError(f"{run} was trained with its own {name}: open it with cf.load(run, {name}=...)")
     if not config.get("finished", True):
@@ -89,9 +96,15 @@ def load(
         graph = graphs.from_records(config["concepts"], config["edges"])
         if _HISTORY in tensors:
             graph.graph["history"] = tensors.pop(_HISTORY).clone().numpy()
-        config["architecture"]["image_shape"] = tuple(config["architecture"]["image_shape"])
+        seen = tensors.pop(_SEEN).clone().numpy() if _SEEN in tensors else None
         with torch.random.fork_rng(devices=[]):
-            model = METHODS[config["method"]].from_config(graph, config["architecture"], encoder, decoder)
+            if config["format"] == 1:
+                model, tensors = format1.open_model(config, graph, tensors, encoder, decoder)
+            else:
+                preparation = Preparation.from_record(config.pop("preparation"))
+                subject = Subject([*map(variables.from_record, config.pop("variables"))], graph, preparation)
+                model = METHODS[config["method"]].from_config(subject, config.pop("model"), encoder, decoder)
+        model.seen, model.origin = seen, {key: x for key, x in config.items() if key not in ("concepts", "edges")}
         model.load_state_dict(tensors)
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"{run} is damaged, or its modules differ: {' '.join(str(error).split())[:300]}") from None

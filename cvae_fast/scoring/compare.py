@@ -42,7 +42,7 @@ def compare(
     missing = [
         (method, seed)
         for (method, seed), run in runs.items()
-        if not _is_done(run, digest, method, {"seed": seed, "steps": steps, "batch_size": 64})
+        if not _is_done(run, digest, method, {"seed": seed, "steps": steps, "batch_size": None})
     ]
     for method, seed in missing:
         train(method, seed, runs[method, seed])

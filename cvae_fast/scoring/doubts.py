@@ -4,6 +4,7 @@ from typing import Any
 
 from cvae_fast.causal.graph import edge_records
 from cvae_fast.models.interface import ConceptModel
+from cvae_fast.scoring.evaluate import deviations
 
 # In deviations of the labels. A decoder that ignores a concept scores about 1.2 on effectiveness.
 _POOR_READING, _POOR_EFFECTIVENESS, _POOR_MINIMALITY = 0.3, 0.3, 0.25
@@ -18,7 +19,7 @@ def doubts(model: ConceptModel, scores: dict[str, Any]) -> list[str]:
         for edge in edge_records(model.graph)
         if edge["uncertain"]
     ]
-    for (name, own), deviation in zip(scores["concepts"].items(), model.units.scale.tolist(), strict=True):
+    for (name, own), deviation in zip(scores["concepts"].items(), deviations(model).tolist(), strict=True):
         if own["error"] is None:
             found.append(f"{name} has no held-out labels, so nothing shows that it is read correctly.")
         elif own["error"] > _POOR_READING * deviation:
@@ -34,5 +35,5 @@ def doubts(model: ConceptModel, scores: dict[str, Any]) -> list[str]:
                 f"Setting {name} moves concepts that it does not cause, by {own['minimality']:.2f} deviations."
             )
     if scores["psnr"] < _POOR_PSNR:
-        found.append(f"Pictures are redrawn only roughly, at {scores['psnr']:.1f} dB.")
+        found.append(f"Pictures are reconstructed only roughly, at {scores['psnr']:.1f} dB.")
     return found

@@ -5,35 +5,30 @@ import torch
 from torch import Tensor
 
 from cvae_fast.data.dataset import Split
-from cvae_fast.models.interface import RowChooser
+from cvae_fast.models.recipe import Recipe
+
+_CANDIDATES = 2048  # rows that a recipe may choose a batch from
 
 
 class Batches:
-    """Process `rank` of `world` gets its own slice of one batch, `world` times as large."""
+    """Of the `rows` of `split`. Process `rank` of `world` gets its own slice of one batch, `world` times as large."""
 
     def __init__(
-        self,
-        split: Split,
-        size: int,
-        noise_size: int,
-        seed: int,
-        device: torch.device,
-        rank: int = 0,
-        world: int = 1,
-        choose_rows: RowChooser | None = None,
+        self, split: Split, rows: Tensor, recipe: Recipe, seed: int, device: torch.device, rank: int = 0, world: int = 1
     ) -> None:
-        self._split, self._seed, self._device, self._choose_rows = split, seed, device, choose_rows
-        self._shape, self._own = (size * world, noise_size), slice(rank * size, (rank + 1) * size)
-        self._labelled = np.flatnonzero(~split.labels.isnan().all(1).numpy())
+        self._split, self._seed, self._device, self._choose_rows = split, seed, device, recipe.choose_rows
+        size, self._rows = recipe.batch_size, rows.numpy()
+        self._shape, self._own = (size * world, recipe.noise_size), slice(rank * size, (rank + 1) * size)
+        self._labelled = self._rows[~split.labels[rows].isnan().all(1).numpy()]
         fits = device.type == "cuda" and split.images.nbytes < torch.cuda.mem_get_info(device)[0] / 2
         self._resident = (split.images.to(device), split.labels.to(device)) if fits else None
 
     def __call__(self, step: int, progress: float) -> tuple[Tensor, ...]:
         """Images, labels, noise and progress, on the device. Nothing here waits for a GPU."""
-        rng, size = np.random.default_rng([self._seed, step]), self._shape[0]
-        rows = rng.integers(len(self._split), size=size)
+        rng, size = np.random.default_rng([self._seed, step]), _CANDIDATES if self._choose_rows else self._shape[0]
+        rows = rng.choice(self._rows, size)
         # Where labels are scarce, half of each batch still has them.
-        if 2 * len(self._labelled) < len(self._split):
+        if 2 * len(self._labelled) < len(self._rows):
             rows = np.where(rng.random(size) < 0.5, rng.choice(self._labelled, size), rows)
         noise = rng.standard_normal(self._shape, dtype=np.float32)
         if self._choose_rows:

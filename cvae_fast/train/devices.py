@@ -41,6 +41,13 @@ def from_first_process(value: T) -> T:
     return values[0]
 
 
+def share_weights(model: torch.nn.Module) -> None:
+    """Unlike machines round differently, so all start from the first process's."""
+    for tensor in model.state_dict().values() if dist.is_initialized() else ():
+        dist.broadcast(dense := tensor.contiguous(), 0)
+        tensor.copy_(dense)
+
+
 @contextmanager
 def process_group(device: torch.device) -> Iterator[bool]:
     """Joins the other processes, unless the caller has, and says whether this is the one that writes."""

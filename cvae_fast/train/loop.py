@@ -1,25 +1,28 @@
-"""The training loop that every model shares: logging, checkpoints and resuming."""
+"""The training loop that every model shares: logging, validation, checkpoints and resuming."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import safetensors
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cvae_fast.data.dataset import Split
-from cvae_fast.errors import InputError, TrainingError
+from cvae_fast.data.dataset import Data
+from cvae_fast.errors import TrainingError
 from cvae_fast.files import CHECKPOINT, LOSSES
 from cvae_fast.models.interface import ConceptModel
+from cvae_fast.models.recipe import Recipe
 from cvae_fast.profiling import span
-from cvae_fast.runs.folder import save_tensors
 from cvae_fast.train.batches import Batches
-from cvae_fast.train.devices import from_first_process
-from cvae_fast.train.step import Step, keep_freed_memory, prepare_step
+from cvae_fast.train.checkpoints import Position, read_checkpoint, restore, write_checkpoint
+from cvae_fast.train.devices import from_first_process, share_weights
+from cvae_fast.train.journal import Journal
+from cvae_fast.train.optimisers import Optimisers
+from cvae_fast.train.step import keep_freed_memory, prepare_step
+from cvae_fast.train.stopping import Stopping, held_back
 
 LOG_STEPS = 50
 CHECKPOINT_SECONDS = 10.0
@@ -27,7 +30,7 @@ CHECKPOINT_SECONDS = 10.0
 
 class Progress(NamedTuple):
     step: int  # how many are done
-    steps: int
+    steps: int  # how many are planned so far
     losses: dict[str, float]  # means since the last call
 
 
@@ -36,114 +39,94 @@ Callback = Callable[[Progress], None]
 
 @dataclass(frozen=True)
 class Schedule:
+    """What the user asked for. None leaves it to the method."""
+
     seed: int
-    steps: int | None
-    batch_size: int
+    steps: int | None = None
+    batch_size: int | None = None
 
 
-def train(
-    model: ConceptModel,
-    split: Split,
-    schedule: Schedule,
-    workspace: Path | None = None,
-    fingerprint: str = "",
-    callback: Callback | None = None,
-) -> float:
-    """Trains in place. If `workspace` has a checkpoint, made with the same `fingerprint`, it goes on from there,
-    and returns the seconds that training had taken before.
+class Trainer:
+    """Trains a model in place, by one recipe after another. If `workspace` has a checkpoint, made with the same
+    `fingerprint`, it goes on from there.
 
-    Under torch.distributed every process calls this, and only the first is given a workspace.
+    Under torch.distributed every process has one, and only the first is given a workspace.
     """
-    keep_freed_memory()
-    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    recipe = model.recipe(len(split))
-    steps = schedule.steps or recipe.steps
-    step, run_step = prepare_step(model, recipe, distributed=world > 1)
-    batches = Batches(
-        split, schedule.batch_size, model.noise_size, schedule.seed, model.device, rank, world, recipe.choose_rows
-    )
-    journal = _Journal(model, step, workspace, fingerprint)
-    for first in range(journal.restore(), steps, LOG_STEPS):
-        rows = []
-        for number in range(first, min(first + LOG_STEPS, steps)):
-            with span("batch"):
-                inputs = batches(number, number / steps)
-            rows.append(run_step(*inputs).clone())
-        losses = torch.stack(rows)
-        if world > 1:
-            dist.all_reduce(losses.div_(world))
-        journal.record(losses.cpu())
-        if callback:
-            callback(Progress(first + len(rows), steps, dict(zip(step.names, losses.mean(0).tolist(), strict=True))))
-    model.zero_grad()
-    model.eval()
-    return journal.earlier_seconds
 
-
-class _Journal:
-    """Checks each step's losses and appends them to a file, and now and then saves everything."""
-
-    def __init__(self, model: ConceptModel, step: Step, workspace: Path | None, fingerprint: str) -> None:
-        self._model, self._step, self._workspace, self._fingerprint = model, step, workspace, fingerprint
-        self._done, self.earlier_seconds, self._started = 0, 0.0, time.monotonic()
+    def __init__(
+        self,
+        model: ConceptModel,
+        data: Data,
+        schedule: Schedule,
+        workspace: Path | None = None,
+        fingerprint: str = "",
+        callback: Callback | None = None,
+    ) -> None:
+        keep_freed_memory()
+        share_weights(model)
+        self._model, self._data, self._schedule, self._callback = model, data, schedule, callback
+        self._checkpoint, self._fingerprint = workspace and workspace / CHECKPOINT, fingerprint
+        self._resumed, self._tensors = from_first_process(read_checkpoint(self._checkpoint, fingerprint))
+        self._journal = Journal(workspace and workspace / LOSSES, self._resumed.logged)
+        self._recipes_done, self._started = 0, time.monotonic()
         self._due = self._started + CHECKPOINT_SECONDS
 
-    def restore(self) -> int:
-        """The number of steps already done."""
-        self._done, self.earlier_seconds, tensors = from_first_process(self._read_checkpoint())
-        if self._done:
-            self._model.load_state_dict(_under("model.", tensors))
-            optimiser = self._step.optimiser
-            for i, parameter in enumerate(self._parameters()):
-                optimiser.state[parameter] = {
-                    k: x.to(parameter.device) for k, x in _under(f"adam.{i}.", tensors).items()
-                }
-        if self._workspace:
-            with (self._workspace / LOSSES).open("r+b") as file:
-                file.truncate(sum(len(file.readline()) for _ in range(self._done + 1)) if self._done else 0)
-        return self._done
+    @property
+    def earlier_seconds(self) -> float:
+        """What training had taken before it was resumed."""
+        return self._resumed.seconds
 
-    def record(self, losses: Tensor) -> None:
-        names = self._step.names
+    def run(self, recipe: Recipe) -> None:
+        recipe = replace(recipe, batch_size=self._schedule.batch_size or recipe.batch_size)
+        if self._recipes_done < self._resumed.recipe:
+            restore(self._tensors, self._model)
+        else:
+            self._train(recipe)
+        self._recipes_done += 1
+        self._model.zero_grad()
+        self._model.eval()
+
+    def _train(self, recipe: Recipe) -> None:
+        model, steps = self._model, recipe.steps
+        rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        rows, validation = held_back(self._data, bool(recipe.error))
+        stopping = Stopping(model, recipe, validation, self._data.train.take(rows[: len(validation)])[0])
+        optimisers, done = Optimisers(recipe, model.device, world > 1), 0
+        if self._recipes_done == self._resumed.recipe and self._tensors:
+            restore(self._tensors, model, optimisers, stopping)
+            done, self._tensors = self._resumed.step, {}
+        batches = Batches(self._data.train, rows, recipe, self._schedule.seed, model.device, rank, world)
+        offset, stage = self._journal.count - done, None
+        while done < steps and not stopping.is_due(done):
+            model.train()
+            terms = []
+            for number in range(done, min(done + LOG_STEPS, steps)):
+                if stage is not (due := [x for x in recipe.stages if x.starts * (steps - 1) <= number][-1]):
+                    step, run_step = prepare_step(stage := due, optimisers, model.device, world > 1)
+                with span("batch"):
+                    inputs = batches(offset + number, number / steps)
+                terms.append(run_step(*inputs).clone())
+            losses, done = torch.stack(terms), done + len(terms)
+            if world > 1:
+                dist.all_reduce(losses.div_(world))
+            self._record(step.names, losses.cpu())
+            stopping.observe(done)
+            self._save_if_due(done, optimisers, stopping)
+            if self._callback:
+                means = dict(zip(step.names, losses.mean(0).tolist(), strict=True))
+                self._callback(Progress(offset + done, offset + steps, means))
+        stopping.keep_best()
+
+    def _record(self, names: list[str], losses: Tensor) -> None:
         for row, column in (~losses.isfinite()).nonzero()[:1].tolist():
-            value = "NaN" if losses[row, column].isnan() else "infinite"
-            raise TrainingError(f"the loss turned {value} at step {self._done + row + 1}, in its {names[column]} term")
-        first, self._done = self._done + 1, self._done + len(losses)
-        if not self._workspace:
-            return
-        with (self._workspace / LOSSES).open("a") as file:
-            if first == 1:
-                print("step", *names, sep=",", file=file)
-            for number, row in enumerate(losses.tolist(), first):
-                print(number, *(f"{value:.6g}" for value in row), sep=",", file=file)
-        if (start := time.monotonic()) >= self._due:
-            self._write_checkpoint(self._workspace / CHECKPOINT)
-            # A large model is saved less often, so that saving stays a small share of the time.
+            value, step = "NaN" if losses[row, column].isnan() else "infinite", self._journal.count + row + 1
+            raise TrainingError(f"the loss turned {value} at step {step}, in its {names[column]} term")
+        self._journal.record(names, losses.tolist())
+
+    def _save_if_due(self, done: int, optimisers: Optimisers, stopping: Stopping) -> None:
+        if self._checkpoint and (start := time.monotonic()) >= self._due:
+            seconds = self.earlier_seconds + start - self._started
+            position = Position(self._recipes_done, done, self._journal.count, seconds)
+            write_checkpoint(self._checkpoint, self._fingerprint, position, self._model, optimisers, stopping)
+            # A large model is saved less often, so that saving stays a small fraction of the time.
             self._due = start + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - start) * bool(CHECKPOINT_SECONDS))
-
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self._step.optimiser.param_groups for parameter in group["params"]]
-
-    def _write_checkpoint(self, path: Path) -> None:
-        tensors = {f"model.{name}": x for name, x in self._model.state_dict().items()}
-        for i, parameter in enumerate(self._parameters()):
-            tensors |= {f"adam.{i}.{name}": x for name, x in self._step.optimiser.state[parameter].items()}
-        seconds = self.earlier_seconds + time.monotonic() - self._started
-        metadata = {"step": str(self._done), "seconds": str(seconds), "fingerprint": self._fingerprint}
-        save_tensors(tensors, path, metadata)
-
-    def _read_checkpoint(self) -> tuple[int, float, dict[str, Tensor]]:
-        if not self._workspace or not (path := self._workspace / CHECKPOINT).exists():
-            return 0, 0, {}
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                if file.metadata()["fingerprint"] != self._fingerprint:
-                    raise InputError(f"{path} was made with other data or settings; repeat the first command")
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-                return int(file.metadata()["step"]), float(file.metadata()["seconds"]), tensors
-        except safetensors.SafetensorError as error:
-            raise InputError(f"{path} is damaged ({error}); start again with --overwrite") from None
-
-
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}

@@ -7,46 +7,45 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from cvae_fast.data.images import as_floats
-from cvae_fast.models.interface import ConceptModel, Recipe
+from cvae_fast.data.pixels import as_floats
+from cvae_fast.models.recipe import Stage
 from cvae_fast.profiling import span
+from cvae_fast.train.optimisers import Optimisers
 
-_WARM_UP, _DECAY = 0.015, 0.6  # shares of training
 _EAGER_STEPS = 3  # before capture, for the libraries and the optimiser to set themselves up
 
 
 class Step:
     """Call it with images, labels, noise and progress on the device. It returns the terms named by `names`."""
 
-    def __init__(self, model: ConceptModel, recipe: Recipe, mixed_precision: bool, distributed: bool = False) -> None:
+    def __init__(self, stage: Stage, optimisers: Optimisers, mixed_precision: bool, distributed: bool = False) -> None:
         self.names: list[str] = []
-        self._recipe, device = recipe, model.device
-        self._peaks = torch.tensor([group["lr"] for group in recipe.groups], device=device)
-        # Each group's rate is a view of one tensor, which a captured step can change.
-        self._rates = self._peaks.clone()
-        groups = [group | {"lr": rate} for group, rate in zip(recipe.groups, self._rates, strict=True)]
-        on_gpu = device.type == "cuda"
-        self.optimiser = (
-            recipe.local_optimiser()
-            if recipe.local_optimiser and not (on_gpu or distributed)
-            else torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True, capturable=on_gpu)
-        )
-        self._model = nn.parallel.DistributedDataParallel(model) if distributed else model
+        self._optimisers, objective = optimisers, _Objective(stage)
+        self._objective = nn.parallel.DistributedDataParallel(objective) if distributed else objective
+        device = objective.trained[0].device
         self._autocast = partial(torch.autocast, device.type, torch.bfloat16, mixed_precision, cache_enabled=False)
 
     def __call__(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> Tensor:
         with span("forward"), self._autocast():
-            terms = self._model(as_floats(images), labels, noise, progress)
+            terms = self._objective(as_floats(images), labels, noise, progress)
             self.names, values = list(terms), torch.stack([term.float() for term in terms.values()])
         with span("backward"):
-            self.optimiser.zero_grad()
+            self._optimisers.zero_grad()
             values.sum().backward()
         with span("optimiser"):
-            if not self._recipe.constant_rate:
-                share = torch.minimum(progress / _WARM_UP + 0.01, (1 - progress) / _DECAY).clamp(max=1)
-                torch.mul(self._peaks, share, out=self._rates)
-            self.optimiser.step()
+            self._optimisers.step(progress)
         return values.detach()
+
+
+class _Objective(nn.Module):
+    """Shows DistributedDataParallel only the stage's parameters: it stalls on one that takes no part."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self.trained, self._stage = nn.ParameterList(x for group in stage.groups for x in group["params"]), stage
+
+    def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
+        return self._stage.terms(images, labels, noise, progress)
 
 
 class Captured:
@@ -74,10 +73,12 @@ class Captured:
         return self._result
 
 
-def prepare_step(model: ConceptModel, recipe: Recipe, distributed: bool = False) -> tuple[Step, Callable[..., Tensor]]:
-    """The step, and the fastest way to call it on the model's device."""
-    on_gpu = model.device.type == "cuda"
-    step = Step(model.train(), recipe, on_gpu and torch.cuda.is_bf16_supported(including_emulation=False), distributed)
+def prepare_step(
+    stage: Stage, optimisers: Optimisers, device: torch.device, distributed: bool = False
+) -> tuple[Step, Callable[..., Tensor]]:
+    """The step, and the fastest way to call it on the device."""
+    on_gpu = device.type == "cuda"
+    step = Step(stage, optimisers, on_gpu and torch.cuda.is_bf16_supported(including_emulation=False), distributed)
     return step, Captured(step) if on_gpu and not distributed else step
 
 

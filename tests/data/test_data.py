@@ -10,9 +10,10 @@ from PIL import Image
 
 import cvae_fast as cf
 from cvae_fast.data import decoding
-from cvae_fast.data.images import as_batch
+from cvae_fast.data.preparation import Preparation
+from cvae_fast.causal.kinds import read_labels
 from cvae_fast.data.scenes import SCENES
-from cvae_fast.data.tables import numbers_of, read_table
+from cvae_fast.data.tables import read_table
 from tests.samples import bar_values, command, draw_bars, write_bars
 
 
@@ -96,7 +97,7 @@ def test_sheets_as_people_save_them(tmp_path, text):
     (tmp_path / "sheet.csv").write_text(text, encoding="utf-8", newline="")
     table = read_table(tmp_path / "sheet.csv")
     assert list(table.columns) == ["a", "größe"]
-    np.testing.assert_array_equal(numbers_of(table), [[1.5, 1], [-2000.25, 0], [3, np.nan]])
+    np.testing.assert_array_equal(read_labels(table).values, [[1.5, 1], [-2000.25, 0], [3, np.nan]])
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_sheets_as_people_save_them(tmp_path, text):
 def test_sheets_that_cannot_be_read(tmp_path, content, message):
     (tmp_path / "sheet.csv").write_bytes(content)
     with pytest.raises(cf.InputError, match=message):
-        numbers_of(read_table(tmp_path / "sheet.csv"))
+        read_labels(read_table(tmp_path / "sheet.csv"))
 
 
 def test_problems_are_reported_together(folder):
@@ -142,7 +143,7 @@ def test_every_kind_of_picture_reads_the_same(tmp_path):
     plain.rotate(90, expand=True).save(tmp_path / "sideways.png", exif=exif)
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     Image.fromarray(np.dstack([np.zeros((24, 16, 3), np.uint8), 255 - grey])).save(tmp_path / "transparent.png")
-    batch = as_batch(sorted(tmp_path.iterdir()), (1, 24, 16))
+    batch = Preparation((1, 24, 16)).batch_of(sorted(tmp_path.iterdir()))
     assert len(batch) == 5
     assert (batch.int() - torch.tensor(grey)).abs().max() <= 1
 
@@ -177,7 +178,7 @@ def test_a_large_set_is_cached_and_changed_files_are_noticed(folder, monkeypatch
     monkeypatch.setattr(decoding, "MOST_BYTES_IN_MEMORY", 0)
     assert_labels_match_pictures(cf.load_data(folder))
     with monkeypatch.context() as patch:
-        patch.setattr(decoding, "opened", None)
+        patch.setattr(decoding, "pixels_of", None)
         cached = cf.load_data(folder)
     cached.train.images[0] = 7
     cached.train.release()

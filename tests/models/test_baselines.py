@@ -1,6 +1,7 @@
 """The baselines, and the table that compares them."""
 
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -48,7 +49,7 @@ def test_the_assignment_is_the_best_one_and_not_the_greedy_one():
 
 def test_dc_ign_trains_on_groups_in_which_one_concept_changes():
     model = COMPARED["dc-ign"].for_data(DATA, None, Options())
-    batches = Batches(DATA.train, 512, model.noise_size, 0, model.device, choose_rows=model.recipe(1).choose_rows)
+    batches = Batches(DATA.train, torch.arange(len(DATA.train)), replace(model.recipe(1), batch_size=512), 0, model.device)
     _, labels, noise, _ = batches(0, 0)
     spreads = labels.view(-1, 8, 3).std(1)[noise[::8, -4:].argmax(1) == 2].mean(0)
     assert spreads[2] > 10 * spreads[:2].max()
@@ -56,16 +57,16 @@ def test_dc_ign_trains_on_groups_in_which_one_concept_changes():
 
 def test_compare_goes_on_after_a_stop_and_writes_three_tables(bars_folder, tmp_path, capsys, monkeypatch):
     arguments = ["compare", bars_folder, "--out", tmp_path, "--seeds", 2, "--method", "beta-vae", "--steps", 60]
-    record, records = loop._Journal.record, []
+    record, records = loop.Journal.record, []
 
-    def stop_in_the_second_run(journal, losses):
-        record(journal, losses)
+    def stop_in_the_second_run(journal, names, losses):
+        record(journal, names, losses)
         records.append(len(losses))
         if len(records) == 3:
             raise OSError("stopped")
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(loop._Journal, "record", stop_in_the_second_run)
+    monkeypatch.setattr(loop.Journal, "record", stop_in_the_second_run)
     assert "stopped" in command(*arguments)
     assert command(*arguments) is None
     assert records == [50, 10, 50, 10]

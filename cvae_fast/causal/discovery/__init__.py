@@ -1,6 +1,8 @@
 """Learns the causal graph of labelled concepts. docs/graphs.md explains the method."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -8,14 +10,15 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from cvae_fast.causal.discovery.columns import Columns, check_columns
+from cvae_fast.causal.discovery.columns import Columns, check_columns, with_classes_in_order
 from cvae_fast.causal.discovery.families import Family, FamilyScorer
 from cvae_fast.causal.discovery.orders import Integers, Mask, OrderSearch
 from cvae_fast.causal.discovery.regression import Mechanism
 from cvae_fast.causal.discovery.relaxation import relax
 from cvae_fast.causal.graph import Edges, Graph, Knowledge, from_records
-from cvae_fast.data.tables import numbers_of
-from cvae_fast.errors import check_choice
+from cvae_fast.causal.kinds import Kinds, Labels, read_labels
+from cvae_fast.causal.variables import Categorical
+from cvae_fast.errors import check_choice, check_seed
 
 _BOOTSTRAP_SAMPLES = 100
 _CONFIDENT = 0.9
@@ -33,6 +36,7 @@ def discover(
     tiers: Iterable[Iterable[str]] = (),
     graph: Edges | Graph | None = None,
     mechanism: Mechanism = "nonlinear",
+    kinds: Kinds | None = None,
     backend: str = "auto",
 ) -> Graph:
     """The DAG over the columns of `table`. An empty cell is an unknown value.
@@ -43,23 +47,33 @@ def discover(
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"table must be a pandas DataFrame, got {type(table).__name__}")
     check_choice("mechanism", mechanism, Mechanism)
-    names, values = list(table.columns), numbers_of(table)
-    check_columns(values, names)
-    knowledge = Knowledge.of(names, require, forbid, tiers, graph)
+    check_seed(seed)
+    labels = read_labels(table, kinds)
+    knowledge = Knowledge.of([variable.name for variable in labels.variables], require, forbid, tiers, graph)
+    return learn(labels, knowledge, mechanism, seed, backend)
+
+
+def learn(labels: Labels, knowledge: Knowledge, mechanism: Mechanism, seed: int, backend: str = "auto") -> Graph:
+    check_columns(labels.values, [variable.name for variable in labels.variables])
     with torch.inference_mode(False), torch.enable_grad():
-        return _learn(values, names, knowledge, mechanism, backend, seed)
+        return _learn(labels, knowledge, mechanism, backend, seed)
 
 
-def _learn(
-    values: NDArray[np.float64],
-    names: Sequence[str],
-    knowledge: Knowledge,
-    mechanism: Mechanism,
-    backend: str,
-    seed: int,
-) -> Graph:
+def tuned_numbers() -> dict[str, Any]:
+    """The constants of this package, for a run's record."""
+    modules = (module for name, module in sorted(sys.modules.items()) if name.startswith(__name__))
+    return {
+        f"{module.__name__.rpartition('.')[2]}.{name.strip('_').lower()}": value
+        for module in modules
+        for name, value in vars(module).items()
+        if name.isupper() and isinstance(value, (int, float, tuple))
+    }
+
+
+def _learn(labels: Labels, knowledge: Knowledge, mechanism: Mechanism, backend: str, seed: int) -> Graph:
+    names, values = [variable.name for variable in labels.variables], with_classes_in_order(labels)
     rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-    columns = Columns.of(values, rng)
+    columns = Columns.of(values, np.array([isinstance(x, Categorical) for x in labels.variables]), rng)
     knowledge = knowledge.reordered(columns.order)
     free = knowledge.allowed & ~knowledge.required
     scorer = FamilyScorer(columns, _BOOTSTRAP_SAMPLES, mechanism, backend, generator)

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cvae_fast.causal.kinds import Labels, order_by_likeness, other_columns
+from cvae_fast.causal.variables import Categorical
 from cvae_fast.errors import InputError, raise_together
 
 FEWEST_ROWS = 20
@@ -40,6 +43,21 @@ def check_columns(values: NDArray[np.float64], names: Sequence[str]) -> None:
     raise_together(problems)
 
 
+def with_classes_in_order(labels: Labels) -> NDArray[np.float64]:
+    """The values, with each categorical column renumbered so that like classes are neighbours. Then nothing depends
+    on their names, and the stages that take every column for a number see a smooth dependence."""
+    classes = [i for i, variable in enumerate(labels.variables) if isinstance(variable, Categorical)]
+    values = labels.values.copy()
+    for i in classes:  # by first appearance, which renaming does not change
+        values[:, i] = np.where(np.isnan(values[:, i]), np.nan, pd.factorize(values[:, i])[0])
+    for i in classes:
+        rows, features = other_columns(values)(i)
+        known = ~np.isnan(values[:, i])
+        order = order_by_likeness(values[rows, i].astype(np.intp), features, int(values[known, i].max()) + 1)
+        values[known, i] = np.argsort(order)[values[known, i].astype(np.intp)]
+    return values
+
+
 @dataclass(frozen=True)
 class Columns:
     """Every tensor is `[n,N]`, or `[n]`. An unknown value is 0 in `values`."""
@@ -49,6 +67,8 @@ class Columns:
     known: Tensor
     binary: Tensor
     step: Tensor  # the gap between a rounded column's levels
+    categorical: Tensor
+    classes: Tensor  # a categorical column's, numbered from 0; otherwise 0
 
     @property
     def targets(self) -> Tensor:
@@ -56,7 +76,7 @@ class Columns:
         return torch.where(self.binary[:, None], (self.values > 0).float(), self.values)
 
     @classmethod
-    def of(cls, values: NDArray[np.float64], rng: np.random.Generator) -> "Columns":
+    def of(cls, values: NDArray[np.float64], categorical: NDArray[np.bool_], rng: np.random.Generator) -> "Columns":
         # The best-labelled rows first, in random order.
         rows = rng.permutation(len(values))
         unknown = np.isnan(values).sum(1)[rows]
@@ -72,7 +92,10 @@ class Columns:
         key = rng.normal(size=len(scaled)) @ scaled
         order = np.argsort(np.abs(key))
         signed = (scaled * np.where(key < 0, -1, 1)).round(4)
-        tensors = (torch.tensor(np.ascontiguousarray(x.T[order])) for x in (signed, known, binary, step))
+        classes = np.where(categorical & known, values[rows[np.sort(kept)]], 0).astype(np.int64)
+        tensors = (
+            torch.tensor(np.ascontiguousarray(x.T[order])) for x in (signed, known, binary, step, categorical, classes)
+        )
         return cls(order, *(x.float() if x.is_floating_point() else x for x in tensors))
 
 

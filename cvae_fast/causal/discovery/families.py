@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from cvae_fast.causal.discovery.classes import class_means, class_surprise
 from cvae_fast.causal.discovery.columns import Columns
 from cvae_fast.causal.discovery.noise import gains_over_gaussian, saturating_cost
 from cvae_fast.causal.discovery.regression import RESOLUTION, Mechanism, Regressions, residuals
@@ -23,6 +24,7 @@ _PARENT_COST = 0.006  # nats that a parent must gain, beyond what it would by ch
 _CHANCE = 1.3  # times the gain measured on noise, to cover its scatter
 _SPREAD = 0.75  # credit for a varying spread; in full, it would also excuse additive noise read backwards
 _CHANCE_FITS = 8
+_FREE_NUMBER = 0.75  # nats for each class's mean, which gains 0.5 by chance
 _MOST_SATURATION = 0.06  # nats; with next to no noise, any gain is only a closer approximation
 
 Scores = NDArray[np.float32]
@@ -66,12 +68,17 @@ class FamilyScorer:
     def __call__(self, families: Sequence[Family]) -> FamilyScores:
         """`[families, 1 + samples]`, with each family's cost for its parents included."""
         missing = sorted({family for family in families if family not in self._cache})
-        for size in {len(family.parents) for family in missing}:
-            alike = [family for family in missing if len(family.parents) == size]
+        for key in sorted({*map(self._kind_of, missing)}):
+            alike = [family for family in missing if self._kind_of(family) == key]
             for first in range(0, len(alike), _FAMILIES_PER_CALL):
                 chunk = alike[first : first + _FAMILIES_PER_CALL]
-                self._cache.update(zip(chunk, self._score(chunk), strict=True))
+                self._cache.update(
+                    zip(chunk, self._score_classes(chunk) if key[1] else self._score(chunk), strict=True)
+                )
         return FamilyScores(*map(np.stack, zip(*(self._cache[family] for family in families), strict=True)))
+
+    def _kind_of(self, family: Family) -> tuple[int, bool]:
+        return len(family.parents), bool(self._columns.categorical[family.effect])
 
     def _gain_by_chance(self, size: int) -> float:
         """The nats, summed over rows, that `size` parents gain on a target which has nothing to do with them."""
@@ -92,8 +99,12 @@ class FamilyScorer:
         counts = (usable @ self._row_counts).clamp(min=1)
         rows = counts[:, :1]
         if size:
-            predict = self._fit(columns.values[parents].mT, targets, usable, binary)
-            plain, blurred = predict(columns.values[parents].mT), predict(self._blurred_inputs[parents].mT)
+            inputs, free = class_means(columns, parents, targets, usable)
+            predict = self._fit(inputs, targets, usable, binary)
+            plain = predict(inputs)
+            blurred = predict(
+                torch.where(columns.categorical[parents][:, None], inputs, self._blurred_inputs[parents].mT)
+            )
         else:
             average = (targets * usable).sum(1, keepdim=True) / rows
             plain = blurred = torch.where(binary, average.logit(1e-6), average).expand_as(targets)
@@ -107,7 +118,7 @@ class FamilyScorer:
         saturation = torch.zeros(())
         if size and self._mechanism == "nonlinear":
             additive = 0.5 * mean((plain - targets).square()).clamp(min=1e-8).log() - _SPREAD * spread - shape
-            gain = additive - saturating_cost(columns.values[parents].mT, targets, usable, mean)
+            gain = additive - saturating_cost(inputs, targets, usable, mean)
             saturation = gain.clamp(0, _MOST_SATURATION) * (columns.step[effects, None] < RESOLUTION)
         errors = blurred - self._blurred_targets[effects]
         spread, shape = gains_over_gaussian(errors, plain, usable, mean)
@@ -120,11 +131,24 @@ class FamilyScorer:
         if binary.any():
             surprise = mean(binary_cross_entropy_with_logits(plain, targets, reduction="none"))
             fit, direction = torch.where(binary, surprise, fit), torch.where(binary, surprise, direction)
+        cost = self._cost(fit, rows, size) + (_FREE_NUMBER * free / rows if size else 0)
+        return zip(*(x.numpy() for x in (fit + cost, direction + cost, fit[:, 0], misfit)), strict=True)
+
+    def _score_classes(self, families: list[Family]) -> Iterable[tuple[Scores, ...]]:
+        columns, effects = self._columns, torch.tensor([family.effect for family in families])
+        parents = torch.tensor([family.parents for family in families], dtype=torch.int64)
+        usable = (columns.known[effects] & columns.known[parents].all(1)).float()
+        counts = (usable @ self._row_counts).clamp(min=1)
+        surprise = class_surprise(columns, effects, parents, usable, self._mechanism, self._backend, self._seed)
+        fit = (surprise * usable) @ self._row_counts / counts
+        scores = (fit + self._cost(fit, counts[:, :1], parents.shape[1])).numpy()
+        return zip(scores, scores, fit[:, 0].numpy(), torch.zeros(len(fit)).numpy(), strict=True)
+
+    def _cost(self, fit: Tensor, rows: Tensor, size: int) -> Tensor:
+        """Of having `size` parents, and the scatter of refitting."""
         cost = torch.randn(fit.shape, generator=self._generator) * (_FIT_ERROR + 4 / rows) * (size > 0)
         cost[:, 0] = 0
-        if size:
-            cost += size * (_PARENT_COST + 4 / rows) + _CHANCE * self._gain_by_chance(size) / rows
-        return zip(*(x.numpy() for x in (fit + cost, direction + cost, fit[:, 0], misfit)), strict=True)
+        return cost + size * (_PARENT_COST + 4 / rows) + _CHANCE * self._gain_by_chance(size) / rows if size else cost
 
     def _fit(self, inputs: Tensor, targets: Tensor, usable: Tensor, binary: Tensor) -> Callable[[Tensor], Tensor]:
         """Trains one regression for each family on inputs `[F,N,parents]`."""

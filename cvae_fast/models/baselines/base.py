@@ -1,6 +1,6 @@
 """What the baselines share: no graph, and a concept is one latent, chosen and scaled after training."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import networkx as nx
 import torch
@@ -12,8 +12,9 @@ from cvae_fast.causal.units import Units
 from cvae_fast.data.dataset import Data, Split
 from cvae_fast.models.backbone import BackboneModel
 from cvae_fast.models.interface import GraphLearner, Latents, Options
-from cvae_fast.nets import Features
-from cvae_fast.nets.encoder import log_deviation_of
+from cvae_fast.models.recipe import Recipe
+from cvae_fast.nets.encoder import Features, log_deviation_of
+from cvae_fast.nets.parts import Groups
 from cvae_fast.scoring.metrics import mic_tic
 
 _MATCHING_ROWS = 1000
@@ -35,15 +36,17 @@ class Baseline(BackboneModel):
     centre: Tensor  # [n]: a latent is centre + scale · the standardised label
     scale: Tensor
 
-    def build(self) -> None:
+    def build(self) -> int:
         n = len(self.concepts)
-        self._units, self.decoded_size = Units(n), self.concept_latents + self.architecture.extra
+        self._units, self.decoded_size = Units(self.variables), n * self.config.d + self.config.extra
         self.register_buffer("place", torch.arange(n))
         self.register_buffer("centre", torch.zeros(n))
         self.register_buffer("scale", torch.ones(n))
+        return n * self.config.d
 
     @classmethod
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
+        options.refuse("mechanism", networks=("auto", "scene"))
         check_columns(data.train.labels.double().numpy(), data.concepts)
         return cls.calibrated(data, from_records(data.concepts, []), options)
 
@@ -59,9 +62,9 @@ class Baseline(BackboneModel):
     def noise_size(self) -> int:
         return self.code_size
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
+    def parameter_groups(self) -> Groups:
         own = [x for name, x in self.named_parameters() if not name.startswith(("encoder.", "decoder."))]
-        return [{"params": own, "lr": 1.5e-3}] if own else []
+        return [{"params": own, "lr": self.config.networks.rates.own_module}]
 
     def posterior(self, features: Features) -> Gaussian:
         """Over all of the decoder's inputs."""
@@ -78,17 +81,17 @@ class Baseline(BackboneModel):
     def infer(self, images: Tensor) -> Latents:
         return self.latents_from(self.posterior(self.encoder(images)).mean)
 
-    def draw(self, latents: Latents) -> Tensor:
-        return super().draw(latents._replace(z=latents.z[:, : self.decoded_size]))
+    def decode(self, latents: Latents) -> Tensor:
+        return super().decode(latents._replace(z=latents.z[:, : self.decoded_size]))
 
-    def finish(self, split: Split) -> None:
-        super().finish(split)
+    def finish(self, split: Split, steps: int) -> Recipe | None:
         self.align(split)
+        return super().finish(split, steps)
 
     def align(self, split: Split) -> None:
         """Gives each concept's latent the mean and deviation of its labels, on training pictures."""
         latents, labels = self.latents_of(split, _MATCHING_ROWS)
-        code, labels = latents.z[..., 0].cpu(), self.units.standardise(labels.to(self.device)).cpu()
+        code, labels = latents.z[..., 0].cpu(), self.units.standardise(labels).cpu()
         if self.unsupervised:
             self.place.copy_(best_assignment(code, labels))
         for i, label in enumerate(labels.T):

@@ -11,11 +11,12 @@ from torch import Tensor
 from cvae_fast.data.dataset import Data, Split
 from cvae_fast.errors import InputError
 from cvae_fast.models.baselines.base import Baseline, Gaussian
-from cvae_fast.models.interface import GraphLearner, Options, Recipe
+from cvae_fast.models.interface import GraphLearner, Options
 from cvae_fast.models.losses import SUPERVISION, gaussian_loss, kl_to_standard, mean_total
+from cvae_fast.models.recipe import Recipe
 from cvae_fast.nets.encoder import log_deviation_of
 
-_GROUP, _CANDIDATES = 8, 2048
+_GROUP = 8
 _INVARIANCE = 0.01  # the paper's scale for the clamped latents' gradient
 
 
@@ -54,15 +55,13 @@ class InverseGraphicsNetwork(_Supervised):
     """
 
     _labels: NDArray[np.float32]
-    _rows: NDArray[np.intp]
 
     @classmethod
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
         model = super().for_data(data, learn_graph, options)
         model._labels = model.units.standardise(data.train.labels).numpy()
-        model._rows = np.flatnonzero(~np.isnan(model._labels).any(1))
-        if len(model._rows) < _GROUP:
-            raise InputError(f"the method dc-ign needs {_GROUP} images with every label, got {len(model._rows)}")
+        if (complete := (~np.isnan(model._labels).any(1)).sum()) < _GROUP:
+            raise InputError(f"the method dc-ign needs {_GROUP} images with every label, got {complete}")
         return model
 
     @property
@@ -88,11 +87,12 @@ class InverseGraphicsNetwork(_Supervised):
         self, rows: NDArray[np.int64], noise: NDArray[np.float32], rng: np.random.Generator
     ) -> NDArray[np.int64]:
         n = len(self.concepts)
-        candidates = rng.choice(self._rows, min(_CANDIDATES, len(self._rows)), replace=False)
+        candidates = np.unique(rows[~np.isnan(self._labels[rows]).any(1)])
+        candidates = np.resize(candidates, max(_GROUP, len(candidates)))
         labels, groups = self._labels[candidates].T.copy(), []
         for active in noise[::_GROUP, -n - 1 :].argmax(1):
             changes = np.square(labels - labels[:, rng.integers(len(candidates)), None])
             wanted = changes[active] if active < n else 0
             strays = (changes.sum(0) - wanted) / (wanted + 1e-12)
             groups.append(candidates[np.argpartition(strays, _GROUP - 1)[:_GROUP]])
-        return np.concatenate(groups)[: len(rows)]
+        return np.concatenate(groups)[: len(noise)]

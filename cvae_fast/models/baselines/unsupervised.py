@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -37,9 +37,9 @@ class UnsupervisedCausalVAE(Baseline):
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
         return super().for_data(data, learn_graph, options._replace(d=options.d or 4, extra=options.extra or 0))
 
-    def build(self) -> None:
-        super().build()
+    def build(self) -> int:
         self.causal = CausalLayer(len(self.concepts))
+        return super().build()
 
     def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
         q, h = self.posterior(self.encoder(images)), self.causal.acyclicity()
@@ -59,9 +59,7 @@ class UnsupervisedCausalVAE(Baseline):
         result = torch.where(fixed, targets, code)
         for _ in self.concepts[1:]:
             change = self.causal.A.T @ self._nodes(result - code)
-            result = torch.where(
-                fixed, targets, code + nn.functional.pad(change.flatten(1), (0, self.architecture.extra))
-            )
+            result = torch.where(fixed, targets, code + nn.functional.pad(change.flatten(1), (0, self.config.extra)))
         return result
 
     def _nodes(self, inputs: Tensor) -> Tensor:
@@ -77,8 +75,8 @@ class LadderVAE(Baseline):
 
     unsupervised = True
 
-    def build(self) -> None:
-        super().build()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._sizes = [math.ceil(self.decoded_size / 2**level) for level in range(3)]
         self.up = nn.ModuleList(_mlp(width) for width in (self.encoder.width, _RUNG_WIDTH))
         self.evidence = nn.ModuleList(nn.Linear(_RUNG_WIDTH, 2 * size) for size in self._sizes[1:])

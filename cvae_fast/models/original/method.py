@@ -11,76 +11,78 @@ import torch
 from torch import Tensor, nn
 
 from cvae_fast.causal.discovery.columns import check_columns
-from cvae_fast.causal.graph import Graph, from_records
+from cvae_fast.causal.graph import from_records
 from cvae_fast.causal.units import Units
+from cvae_fast.causal.variables import Continuous
 from cvae_fast.data.dataset import Data, Split
-from cvae_fast.data.images import ImageShape
+from cvae_fast.data.preparation import Preparation
 from cvae_fast.data.scenes import SCENES
 from cvae_fast.errors import InputError
-from cvae_fast.models.interface import ConceptModel, GraphLearner, Latents, Options, Recipe
+from cvae_fast.models.interface import ConceptModel, GraphLearner, Latents, Options, Subject
 from cvae_fast.models.original.network import LABEL_SCALES, CausalVAE
 from cvae_fast.models.original.training import Adam
+from cvae_fast.models.recipe import Recipe, Stage
 
 _EPOCHS, _BATCH, _RATE = 101, 64, 1e-3
 _WEAKEST_EDGE = 0.3
 
 
 @dataclass(frozen=True)
-class Architecture:
-    image_shape: ImageShape
+class Config:
     d: int
     scene: str
     label_scale: list[tuple[float, float]]
 
 
 class AuthorsMethod(ConceptModel):
-    def __init__(self, graph: Graph, architecture: Architecture) -> None:
-        super().__init__(graph, architecture.image_shape)
-        self.architecture, self._units = architecture, Units(len(graph))
-        channels, height, width = architecture.image_shape
+    def __init__(self, subject: Subject, config: Config) -> None:
+        super().__init__(subject)
+        self.config, self._units = config, Units(self.variables)
+        channels, height, width = self.image_shape
         # Their colour pictures are RGBA, and opaque.
         shape = (4 if channels == 3 else channels, height, width)
         self.network = CausalVAE(
-            z1_dim=len(graph),
-            z2_dim=architecture.d,
-            scene=architecture.scene,
-            label_scale=architecture.label_scale,
+            z1_dim=len(self.concepts),
+            z2_dim=config.d,
+            scene=config.scene,
+            label_scale=config.label_scale,
             image_shape=shape,
         )
 
     @classmethod
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
         labels = data.train.labels
-        if options.encoder is not None or options.decoder is not None or options.networks != "auto":
-            raise InputError("the method original has its own encoder and decoder")
+        options.refuse("encoder", "decoder", "extra", "mechanism", networks=("auto",))
         if labels.isnan().any():
             raise InputError("the method original needs every label of every image")
+        if labels.dtype == torch.float64:
+            raise InputError("the method original works in float32, too coarse for these labels; subtract their offset")
         check_columns(labels.double().numpy(), data.concepts)
         # The authors scale their own two scenes by constants. Other labels are brought to -1..1 likewise.
         scene = next((name for name, scene in SCENES.items() if list(scene.concepts) == data.concepts), None)
         low, high = labels.aminmax(dim=0)
         scales = LABEL_SCALES[scene] if scene else torch.stack([high + low, high - low], 1).div(2).tolist()
         model = cls(
-            from_records(data.concepts, []),
-            Architecture(data.image_shape, options.d or 4, scene or "pendulum", list(scales)),
+            Subject(data.variables, from_records(data.concepts, []), data.preparation),
+            Config(options.d or 4, scene or "pendulum", list(scales)),
         )
         model.units.calibrate(labels)
         return model
 
     @classmethod
     def from_config(
-        cls, graph: Graph, architecture: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
+        cls, subject: Subject, config: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
     ) -> Self:
-        return cls(graph, Architecture(**architecture))
+        return cls(subject, Config(**config))
 
     @classmethod
     def from_checkpoint(cls, path: Path, scene: str) -> Self:
         """Opens one of the authors' .pt files. Only tensors are read from it; no code in it can run."""
         if scene not in LABEL_SCALES:
             raise InputError(f"unknown scene {scene!r}; the authors' scenes are {' and '.join(LABEL_SCALES)}")
-        model = cls(
-            from_records(SCENES[scene].concepts, []), Architecture((3, 96, 96), 4, scene, list(LABEL_SCALES[scene]))
-        )
+        names = SCENES[scene].concepts
+        subject = Subject([*map(Continuous, names)], from_records(names, []), Preparation((3, 96, 96)))
+        model = cls(subject, Config(4, scene, list(LABEL_SCALES[scene])))
         try:
             model.network.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
         except (pickle.UnpicklingError, RuntimeError, EOFError, TypeError, KeyError, IndexError) as error:
@@ -91,7 +93,7 @@ class AuthorsMethod(ConceptModel):
         model._read_graph()
         return model.eval()
 
-    def finish(self, split: Split) -> None:
+    def finish(self, split: Split, steps: int) -> None:
         self._read_graph()
 
     def _read_graph(self) -> None:
@@ -108,10 +110,6 @@ class AuthorsMethod(ConceptModel):
     def units(self) -> Units:
         return self._units
 
-    @property
-    def noise_size(self) -> int:
-        return self.network.z_dim
-
     def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
         noise = noise.unflatten(1, (len(self.concepts), -1))
         nelbo, kl, reconstruction, _, _ = self.network.negative_elbo_bound(
@@ -122,7 +120,8 @@ class AuthorsMethod(ConceptModel):
 
     def recipe(self, rows: int) -> Recipe:
         groups, steps = [{"params": [*self.parameters()], "lr": _RATE}], _EPOCHS * math.ceil(rows / _BATCH)
-        return Recipe(groups, steps, (0.9, 0.999), constant_rate=True, local_optimiser=lambda: Adam(self, _RATE))
+        stages, local = [Stage(self, groups)], lambda: Adam(self, _RATE)
+        return Recipe(stages, steps, self.network.z_dim, _BATCH, (0.9, 0.999), local_optimiser=local)
 
     def infer(self, images: Tensor) -> Latents:
         eps = self.network.encode(self._with_alpha(images))
@@ -131,15 +130,15 @@ class AuthorsMethod(ConceptModel):
     def values_of(self, latents: Latents) -> Tensor:
         return latents.z.mean(2) * self.network.label_scale + self.network.label_centre
 
-    def draw(self, latents: Latents) -> Tensor:
-        return self.network.decode(latents.z).unflatten(1, self.network.image_shape)[:, :3].sigmoid()
+    def decode(self, latents: Latents) -> Tensor:
+        return self.network.decode(latents.z).unflatten(1, self.network.image_shape)[:, : self.image_shape[0]].sigmoid()
 
     def intervene(self, latents: Latents, chosen: Tensor, values: Tensor) -> Latents:
-        scaled = (values - self.network.label_centre) / self.network.label_scale
+        scaled = ((values - self.network.label_centre) / self.network.label_scale).float()
         return latents._replace(z=self.network.mix(latents.extra, chosen[..., None], scaled[..., None])[1])
 
     def generate(self, chosen: Tensor, values: Tensor, generator: torch.Generator | None) -> Latents:
-        eps = torch.randn(*values.shape, self.architecture.d, generator=generator).to(values.device)
+        eps = torch.randn(*values.shape, self.config.d, generator=generator).to(values.device)
         return self.intervene(Latents(eps, eps), chosen, values)
 
     def _with_alpha(self, images: Tensor) -> Tensor:

@@ -1,0 +1,101 @@
+"""Every tuned number that shapes a model. A run saves them all, and is built from them again."""
+
+from dataclasses import dataclass, is_dataclass
+from typing import Any, Literal, TypeVar, get_origin, get_type_hints
+
+from cvae_fast.causal.discovery.regression import Mechanism
+from cvae_fast.causal.scm import Settings
+from cvae_fast.nets.settings import Networks
+
+T = TypeVar("T")
+Pictured = Literal["auto", "scene", "natural"]
+
+
+@dataclass(frozen=True)
+class Budget:
+    batch_size: int = 32
+    # Three epochs within these bounds; for few pictures, a hundred epochs within the first and the second.
+    steps: tuple[int, int, int] = (600, 3000, 3600)
+    warm_up: float = 0.015  # fractions of the steps
+    decay: float = 0.7
+    betas: tuple[float, float] = (0.9, 0.99)
+
+    def steps_for(self, rows: int) -> int:
+        fewest, usual, most = self.steps
+        return max(fewest, min(usual, 100 * rows // self.batch_size), min(most, 3 * rows // self.batch_size))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Terms that are not listed weigh 1. Times are fractions of training."""
+
+    leakage: float = 20.0
+    consistency: float = 0.25
+    consistency_starts: float = 0.15
+    consistency_one_in: int = 4
+    label_smoothing: float = 0.01  # for each level
+    # The extra latents start dear, and are sometimes withheld, so that they hold only what the concepts do not.
+    first_kl_weight: float = 100.0
+    kl_falls_until: float = 0.5
+    extra_dropout: float = 0.25
+    dropout_ends: float = 0.8
+    exact_noise: float = 0.03  # an effect with a smaller fraction of its variance from noise is exact
+    little_noise: float = 0.02
+    least_redundancy: float = 0.03
+
+
+@dataclass(frozen=True)
+class Editing:
+    # A binary concept is set to this quantile of its level's degrees, and at least to `least_degree`.
+    typical_degree: float = 0.7
+    least_degree: float = 0.65
+    sure_degree: float = 0.5  # one that is already further is left as it is
+    # A concept is subtle if its change is small beside what the decoder misses there, or is too often not read back.
+    subtle_residue: float = 0.5
+    subtle_miss: float = 0.3
+    subtle_failures: float = 0.05
+    corrections: int = 2
+    correction_gain: float = 0.7
+    corrected_miss: float = 0.05  # in standard deviations
+    # The denoiser's training. With fewer pictures or steps it would do harm.
+    denoiser_steps: float = 1.4  # times the model's
+    fewest_rows: int = 500
+    fewest_steps: int = 1000
+    log_noise: tuple[float, float] = (0.5, 0.8)  # mean and standard deviation
+    focus: float = 0.7  # of its loss, on where the concepts show
+    # Its use.
+    noise_levels: tuple[float, float] = (6.0, 0.8)
+    iterations: int = 8
+    step_size: float = 0.7
+    guidance: float = 0.5
+    feedback: float = 1.5
+    memory: float = 1.0
+    most_guidance: float = 6.0
+    residue_dropped: float = 0.5
+    dropped_at: float = 0.1
+    reach: float = 0.2  # of the decoder's largest change; pixels with less stay as they are
+
+
+@dataclass(frozen=True)
+class Config:
+    patches: list[int]  # those that vary
+    d: int  # latents for each continuous or binary concept
+    extra: int  # latents for what the labels do not describe
+    mechanism: Mechanism
+    pictured: Pictured
+    networks: Networks
+    denoiser: bool = True  # until training shows that none is needed
+    mechanisms: Settings = Settings()
+    objective: Objective = Objective()
+    editing: Editing = Editing()
+    budget: Budget = Budget()
+
+
+def from_record(kind: type[T], record: dict[str, Any]) -> T:
+    """The inverse of `asdict` and JSON."""
+    types = get_type_hints(kind)
+
+    def field(own: Any, value: Any) -> Any:
+        return from_record(own, value) if is_dataclass(own) else tuple(value) if get_origin(own) is tuple else value  # type: ignore[arg-type]
+
+    return kind(**{name: field(types[name], value) for name, value in record.items()})

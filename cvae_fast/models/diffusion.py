@@ -1,0 +1,143 @@
+"""Edits a picture by the difference that its new concepts make to a denoiser."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from cvae_fast.data.pixels import ImageShape, as_floats
+from cvae_fast.models.concepts import ConceptLatents
+from cvae_fast.models.config import Config
+from cvae_fast.models.losses import mean_total
+from cvae_fast.models.recipe import Recipe, RowChooser, Stage
+from cvae_fast.nets.denoiser import Denoiser
+from cvae_fast.nets.parts import Grid, blurred
+
+
+class Diffusion(nn.Module):
+    """Inversion-free editing, after FlowEdit (Kulikov et al., 2024). The given picture and the result get the same
+    noise, at falling levels, and what the denoiser misses of the first is kept in the second. That is the abduction
+    of the pixels' own noise. The denoiser sees the picture itself, so its changes land where the eyes and lips are.
+    """
+
+    average: Tensor
+    contrast: Tensor
+    focus: Tensor
+
+    def __init__(self, image_shape: ImageShape, concept_latents: int, config: Config) -> None:
+        super().__init__()
+        self._grid, self._settings, self._budget = Grid(image_shape), config.editing, config.budget
+        self.network = Denoiser(self._grid, concept_latents, config.networks)
+        self.register_buffer("average", torch.zeros(image_shape))
+        self.register_buffer("contrast", torch.ones(()))
+        self.register_buffer("focus", torch.ones(1, *image_shape))
+
+    def calibrate(self, average: Tensor, contrast: Tensor, regions: Tensor) -> None:
+        """`regions` `[concepts,H,W]` say how much each concept changes each pixel."""
+        shown = (regions / regions.mean((1, 2), keepdim=True).clamp(min=1e-9)).mean(0)
+        self.focus.copy_(1 + self._settings.focus * (blurred(shown[None, None], 2 * self._grid.side - 1) - 1))
+        self.average.copy_(average)
+        self.contrast.copy_(contrast)
+
+    def recipe(self, concepts: Callable[[Tensor, Tensor | None], Tensor], discrete: Tensor, steps: int) -> Recipe:
+        """`concepts` gives the flat z of images with their labels. Rare levels in `discrete` are seen more often."""
+        budget, focus = self._budget, self._grid.cells(self.focus)
+
+        def terms(images: Tensor, labels: Tensor | None, noise: Tensor, progress: Tensor | None) -> dict[str, Tensor]:
+            with torch.no_grad():
+                z, clean = concepts(images, labels), self._cells(images)
+            mean, spread = self._settings.log_noise
+            level = (mean + spread * noise[:, 0]).exp()
+            noisy = torch.addcmul(clean, self._shaped(noise[:, 1:]), self.network.deviation_of(level))
+            errors = ((self.network(noisy, level, z) - clean).square() * focus).sum((1, 2, 3))
+            return {"denoising": mean_total(errors / level)}
+
+        def error(images: Tensor) -> Tensor:
+            noise = torch.randn(len(images), 1 + focus.numel(), generator=torch.Generator().manual_seed(0))
+            return terms(as_floats(images.to(focus.device)), None, noise.to(focus.device), None)["denoising"]
+
+        stages, ramps = [Stage(terms, self.network.parameter_groups())], (budget.warm_up, budget.decay)
+        return Recipe(
+            stages,
+            steps,
+            1 + focus.numel(),
+            budget.batch_size,
+            budget.betas,
+            ramps,
+            error,
+            choose_rows=_balancing(discrete),
+        )
+
+    def edit(
+        self,
+        images: Tensor,
+        change: Tensor,
+        before: Tensor,
+        after: Tensor,
+        z: ConceptLatents,
+        read: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """Starts from the decoder's `change`, and stays within its reach. As it goes, the encoder `read`s the result,
+        and guidance grows for each concept that is not yet where it should be, those that should stay included."""
+        settings, grid, generator = self._settings, self._grid, torch.Generator().manual_seed(0)
+        size = blurred(blurred(change.abs().mean(1, keepdim=True), 2 * grid.side + 1), grid.side + 1)
+        reach = _soft_step(size / size.amax((2, 3), keepdim=True).clamp(min=1e-9) / settings.reach, 4)
+        source, result = self._cells(images), (images + reach * change).clamp(0, 1)
+        push = settings.guidance * (after - before) * z.coding.discrete[:, None]
+        for iteration, value in enumerate(np.geomspace(*settings.noise_levels, settings.iterations)):
+            if iteration % 2 == 0:
+                draw = self._shaped(torch.randn(1, source[0].numel(), generator=generator)).to(source.device)
+            level = source.new_full((len(source),), value)
+            noise = (-1) ** iteration * draw * self.network.deviation_of(level)
+            if iteration:
+                push = self._steered(push, z.expected(read(result)), before, after, z)
+            # Guidance extends a short step between real concepts: the network has never seen ones beyond them.
+            strength, target = push.abs().amax((1, 2), keepdim=True).clamp(min=1e-3), self._cells(result) + noise
+            clean, nearby = (self.network(target, level, z.flat(x)) for x in (after, after - push / strength))
+            missed = grid.pictures(source - self.network(source + noise, level, z.flat(before)))
+            guided = grid.pictures(clean + strength[..., None] * (clean - nearby))
+            # Where the picture has changed, its old detail would be a ghost.
+            moved = blurred((result - images).abs().mean(1, keepdim=True), grid.side + 1)
+            kept = 1 - settings.residue_dropped * _soft_step(moved / settings.dropped_at, 2)
+            proposal = images.lerp(self.average + self.contrast * (guided + kept * missed), reach)
+            result = result.lerp(proposal, settings.step_size).clamp(0, 1)
+        return result
+
+    def _steered(self, push: Tensor, seen: Tensor, before: Tensor, after: Tensor, z: ConceptLatents) -> Tensor:
+        """A binary concept is pushed only towards its level: to its new degree, or to be fairly sure if it stays."""
+        settings, side = self._settings, after.sign()
+        goal = torch.where(before != after, after.abs(), after.abs().clamp(max=settings.sure_degree))
+        towards = (settings.memory * push * side + settings.feedback * (goal - seen * side)).clamp(
+            0, settings.most_guidance
+        )
+        others = (settings.feedback * (after - seen)).clamp(-settings.most_guidance, settings.most_guidance)
+        return torch.where(z.binary[:, None], side * towards, others)
+
+    def _cells(self, images: Tensor) -> Tensor:
+        return self._grid.cells((images - self.average) / self.contrast)
+
+    def _shaped(self, noise: Tensor) -> Tensor:
+        return noise.unflatten(1, (*self._grid.fine, -1)).movedim(3, 1)
+
+
+def _soft_step(x: Tensor, steepness: int) -> Tensor:
+    return 1 - (-x.pow(steepness).clamp(max=30)).exp()
+
+
+def _balancing(labels: Tensor) -> RowChooser | None:
+    """Each level of each column gets the same share of the batches, and rows without a label keep theirs."""
+    if not labels.shape[1]:
+        return None
+    weights = torch.zeros(labels.shape, dtype=torch.float64)
+    for weight, column in zip(weights.T, labels.T, strict=True):
+        known = ~column.isnan()
+        _, levels, counts = column[known].unique(return_inverse=True, return_counts=True)
+        weight.fill_(1)[known] = (known.sum().double() / len(counts) / counts[levels]).clamp(max=20)
+    rows_weights = weights.mean(1).numpy()
+
+    def choose(rows: NDArray[np.int64], noise: NDArray[np.float32], rng: np.random.Generator) -> NDArray[np.int64]:
+        return rng.choice(rows, len(noise), p=rows_weights[rows] / rows_weights[rows].sum())
+
+    return choose

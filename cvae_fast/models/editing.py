@@ -1,0 +1,111 @@
+"""From a picture and its new concepts to the counterfactual picture."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from cvae_fast.data.dataset import Split
+from cvae_fast.data.pixels import ImageShape, as_floats
+from cvae_fast.models.concepts import ConceptLatents
+from cvae_fast.models.config import Config
+from cvae_fast.models.diffusion import Diffusion
+from cvae_fast.models.interface import Latents
+from cvae_fast.models.recipe import Recipe
+from cvae_fast.nets.decoder import retoned
+
+if TYPE_CHECKING:
+    from cvae_fast.models.causal_vae import CausalVAE
+
+_SURVEYED_PIXELS, _MOST_SURVEYED, _FEWEST_SURVEYED = 1 << 24, 256, 16
+
+
+class Editor(nn.Module):
+    """Most concepts change a picture by far more than the decoder gets wrong, and its own edit is then right. A
+    *subtle* one, such as a smile, does not, and its edit goes through the denoiser. A survey after training
+    finds those, and the continuous ones whose edit lands far enough off to be worth correcting.
+    """
+
+    subtle: Tensor  # [n]
+    corrected: Tensor
+
+    def __init__(self, latents: ConceptLatents, image_shape: ImageShape, config: Config) -> None:
+        super().__init__()
+        self._config, self._settings = config, config.editing
+        wanted = config.denoiser and config.pictured != "scene"
+        self.denoiser = Diffusion(image_shape, len(latents.slots), config) if wanted else None
+        for name in ("subtle", "corrected"):
+            self.register_buffer(name, torch.zeros_like(latents.binary))
+
+    def edit(self, model: "CausalVAE", images: Tensor, before: Latents, after: Latents) -> Tensor:
+        changed, result = (before.z != after.z).any(2), images.clone()
+        subtle = (changed & self.subtle).any(1)
+        for rows, method in ((changed.any(1) & ~subtle, self._by_decoder), (subtle, self._by_denoiser)):
+            if rows.any():
+                result[rows] = method(
+                    model, images[rows], *(Latents(x.z[rows], x.extra[rows]) for x in (before, after))
+                )
+        return result
+
+    def _by_decoder(self, model: "CausalVAE", images: Tensor, before: Latents, after: Latents) -> Tensor:
+        settings, decoded, asked = self._settings, model.decode(before), after
+        corrected = (before.z != after.z) & self.corrected[:, None]
+        result = model.decoder.edit(images, decoded, model.decode(asked))
+        for _ in range(settings.corrections if corrected.any() else 0):
+            miss = (after.z - model.outputs_of(result)).clamp(-0.5, 0.5)
+            asked = asked._replace(z=asked.z + settings.correction_gain * corrected * miss)
+            result = model.decoder.edit(images, decoded, model.decode(asked))
+        return result
+
+    def _by_denoiser(self, model: "CausalVAE", images: Tensor, before: Latents, after: Latents) -> Tensor:
+        assert self.denoiser
+        change = model.decode(after) - model.decode(before)
+        return self.denoiser.edit(images, change, before.z, after.z, model.z, model.outputs_of)
+
+    def survey(self, model: "CausalVAE", split: Split, steps: int) -> None:
+        """Gives each concept in turn another picture's value, and sees how the decoder's edit does."""
+        settings, n = self._settings, len(self.subtle)
+        count = min(_MOST_SURVEYED, max(_FEWEST_SURVEYED, _SURVEYED_PIXELS // (n * split.images[0].numel())))
+        pixels, labels = split.take(split.by_labels()[:count])
+        images, coding = as_floats(pixels.to(model.device)), model.scm.coding
+        before, regions = model.infer(images), []
+        states, decoded = coding.likeliest(before.z), model.decode(before)
+        own_errors = (states - coding.states_of(labels.to(model.device))).abs().nanmean(0)
+        for i, only in enumerate(torch.eye(n, dtype=torch.bool, device=model.device)):
+            targets = 1 - states if model.z.binary[i] else states.roll(1, 0)
+            wanted = states.where(~only, targets)
+            after = model.decode(before._replace(z=model.z.set_to(before.z, wanted, only.expand_as(states), torch.inf)))
+            toned, toned_before = retoned(images, decoded, after)
+            change = (after - decoded).square()
+            residue = ((toned - toned_before).square() * (after - toned_before).square()).sum() / change.square().sum()
+            miss = (coding.likeliest(model.outputs_of(model.decoder.edit(images, decoded, after))) - wanted)[:, i].abs()
+            asked = (wanted - states)[:, i].abs()
+            if coding.discrete[i]:
+                missed = (miss > 0).sum() > settings.subtle_failures * (asked > 0).sum()
+            else:
+                missed = miss.sum() > settings.subtle_miss * asked.sum()
+            self.subtle[i] = self._config.pictured == "natural" or (
+                ~model.exact[i] & (missed | (residue > settings.subtle_residue))
+            )
+            off = miss.mean() > (1.5 * own_errors[i]).clamp(min=settings.corrected_miss)
+            self.corrected[i] = off & ~(missed | coding.discrete[i] | model.exact[i])
+            regions.append(change.mean((0, 1)).sqrt())
+        if (
+            self.denoiser
+            and self.subtle.any()
+            and len(split) >= settings.fewest_rows
+            and steps >= settings.fewest_steps
+        ):
+            self.denoiser.calibrate(model.encoder.average, model.encoder.contrast, torch.stack(regions)[self.subtle])
+        else:
+            self.denoiser = None
+            self.subtle.zero_()
+
+    def recipe(self, model: "CausalVAE", split: Split, steps: int) -> Recipe | None:
+        def concepts(images: Tensor, labels: Tensor | None) -> Tensor:
+            states = None if labels is None else model.scm.coding.states_of(labels)
+            return model.z.flat(model.z.of(model.outputs_of(images), states))
+
+        discrete = split.labels[:, (self.subtle & model.scm.coding.discrete).cpu()]
+        steps = round(self._settings.denoiser_steps * steps)
+        return self.denoiser.recipe(concepts, discrete, steps) if self.denoiser else None

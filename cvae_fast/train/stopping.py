@@ -1,0 +1,59 @@
+"""Ends training before it harms pictures that it has not seen."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from cvae_fast.data.dataset import Data
+from cvae_fast.models.recipe import Recipe
+from cvae_fast.train.devices import from_first_process
+
+# Validation takes a tenth of the pictures, up to `most`, and about `checks` looks. Training stops after a quarter
+# of its steps without a new best, if it also fits its own pictures `gap` times as well.
+STOPPING = {"most": 128, "checks": 30, "patience": 0.25, "gap": 1.3, "tolerance": 1.03}
+
+
+def held_back(data: Data, wanted: bool) -> tuple[Tensor, Tensor]:
+    """The rows of `data.train` to train on, and the pictures to validate on: the data's own, or else the least
+    labelled. Never those of the test part."""
+    rows, most = data.train.by_labels(), int(STOPPING["most"]) * wanted
+    if data.validation:
+        return rows.sort().values, data.validation.sample(most)[0]
+    kept = len(rows) - min(most, len(rows) // 10)
+    return rows[:kept].sort().values, data.train.take(rows[kept:])[0]
+
+
+class Stopping:
+    """`state` holds the best weights so far, and what else a checkpoint needs."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe, validation: Tensor, training: Tensor) -> None:
+        self._model, self._recipe, self._validation, self._training = model, recipe, validation, training
+        # The latest and the least error, and the steps at which they were seen.
+        self.state = {"errors": torch.tensor([math.inf, math.inf, 0, 0], dtype=torch.float64)}
+
+    def observe(self, done: int) -> None:
+        _, least, last_look, best_step = self.state["errors"].tolist()
+        early = done - last_look < min(last_look, self._recipe.steps / STOPPING["checks"]) and done < self._recipe.steps
+        if early or not len(self._validation):
+            return
+        if (error := self._error(self._validation)) < least:
+            least, best_step = error, done
+            self.state |= {f"weights.{name}": x.clone() for name, x in self._model.state_dict().items()}
+        self.state["errors"] = torch.tensor([error, least, done, best_step], dtype=torch.float64)
+
+    def is_due(self, done: int) -> bool:
+        latest, _, last_look, best_step = self.state["errors"].tolist()
+        stalled = done == last_look and done - best_step >= STOPPING["patience"] * self._recipe.steps
+        return stalled and latest > STOPPING["gap"] * self._error(self._training)
+
+    def keep_best(self) -> None:
+        latest, least, *_ = self.state["errors"].tolist()
+        if latest > STOPPING["tolerance"] * least:
+            self._model.load_state_dict({name[8:]: x for name, x in self.state.items() if name.startswith("weights.")})
+
+    @torch.no_grad()
+    def _error(self, images: Tensor) -> float:
+        assert self._recipe.error
+        self._model.eval()
+        return from_first_process(self._recipe.error(images).item())
