@@ -88,7 +88,8 @@ def main(
         ceiling = 100 * sum(cf.metrics.mic_tic(x, x)[0] for x in data.test.labels[:5000].T) / len(columns)
         print(
             f"\n{name}, {method}: {len(data.train):,} pictures in {scores['seconds']:.0f} s; "
-            f"MIC {scores['mic']:.1f} (the labels' own {ceiling:.1f}), TIC {scores['tic']:.1f}, PSNR {scores['psnr']:.1f}\n"
+            f"MIC {scores['mic']:.1f} (the labels' own {ceiling:.1f}), "
+            f"TIC {scores['tic']:.1f}, PSNR {scores['psnr']:.1f}\n"
         )
         rows = measure(model, split, lambda x, columns=columns: judge(x)[:, columns], count)  # type: ignore[misc]
         save_rows(rows, pictures and pictures / f"{run.name}.png")

@@ -19,17 +19,18 @@ from cvae_fast import original
 from cvae_fast.models.original.training import PRECISIONS
 from cvae_fast.models.original.wide import WideLinear
 from cvae_fast.ops import backends, wide
+from cvae_fast.original import pendulum
 
 WAYS = ("plain PyTorch", "import alone", "import and original.Adam", "Trainer, float32", "Trainer, bf16")
 _BATCH = 64
 
 
-class Plain(original.CausalVAE):
+class Plain(pendulum.CausalVAE):
     """The same network in plain PyTorch, less the 88 M weights that the authors allocate and never use."""
 
     def encode(self, x: Tensor) -> Tensor:
-        first, *rest = self.enc["net"].children()
-        return nn.Sequential(*rest)(nn.Linear.forward(first, x.flatten(1)))[:, :16].view(-1, 4, 4)  # type: ignore[arg-type]
+        hidden = nn.Linear.forward(self.enc.net[0], x.flatten(1))  # type: ignore[arg-type]
+        return self.enc.net[1:](hidden)[:, :16].view(-1, 4, 4)
 
     def decode(self, z: Tensor) -> Tensor:
         heads = [nn.Linear.forward(net[-1], net[:-1](x)) for net, x in zip(self.dec.nets, z.unbind(1), strict=True)]
@@ -38,10 +39,10 @@ class Plain(original.CausalVAE):
 
 def step_for(way: str) -> Callable[[Tensor, Tensor], object]:
     if way.startswith("Trainer"):
-        return original.Trainer(original.CausalVAE(), precision=way.split()[-1]).step
+        return original.Trainer(pendulum.CausalVAE(), precision=way.split()[-1]).step
     if way == WAYS[0]:
         backends.uses_reference = lambda *_: True
-    model = Plain() if way == WAYS[0] else original.CausalVAE()
+    model = Plain() if way == WAYS[0] else pendulum.CausalVAE()
     optimiser = original.Adam(model) if "Adam" in way else torch.optim.Adam(model.parameters())
 
     def step(x: Tensor, label: Tensor) -> None:
@@ -60,7 +61,7 @@ def product_floor(precision: torch.dtype) -> float:
     best = min(each.median for each in in_turn(calls, "cpu").values())
     with torch.device("meta"):
         encoder, *heads = (
-            layer.weight.numel() for layer in original.CausalVAE().modules() if isinstance(layer, WideLinear)
+            layer.weight.numel() for layer in pendulum.CausalVAE().modules() if isinstance(layer, WideLinear)
         )
     return best * (2 * encoder + 3 * sum(heads)) / left.numel()
 

@@ -16,7 +16,8 @@ struct ExcessPowers {
     const Product<T> product{n, step, n, rows_of(out, step), rows_of(a, step), rows_of(b, step), {}};
     step <= kPanelVectors* kLanes<T> ? outer_panel(product) : multiply(product, threads);
     // Added last: the product's many small terms would be rounded away one by one against these.
-    for (Index at = 0; at < n * step; at += kLanes<T>) store(out + at, load(out + at) + (load(a + at) + load(b + at)));
+    for (Index at = 0; at < n * step; at += kLanes<T>)
+      store(out + at, saturated<T>(load(out + at) + (load(a + at) + load(b + at))));
   }
 
   // I + out = (I + base)^exponent, for exponent >= 2. Splitting the exponent into factors takes fewer
@@ -39,7 +40,7 @@ T acyclicity_forward(const Problem& p, const T* A, T* slope, int threads) {
   for (Index row = 0; row < n; ++row) {
     for_vectors<T>(n, [&](Index at, auto lanes) {
       const Vec<T> a = load(A + row * n + at, lanes);
-      store(squares + row * padded + at, scale * a * a);
+      store(squares + row * padded + at, saturated<T>(scale * a * a));
     });
   }
   if (n > 2) ExcessPowers<T>{n, padded, threads}.raise(excess, squares, n - 1);
@@ -53,7 +54,7 @@ T acyclicity_forward(const Problem& p, const T* A, T* slope, int threads) {
     for_vectors<T>(n, [&](Index at, auto lanes) {
       const Vec<T> mirrored = load(slope + row * n + at, lanes);
       const auto diagonal = lane_numbers<T>() == int(row - at);
-      row_total += trace_term(load(squares + row * padded + at), mirrored, diagonal);
+      row_total += trace_term<T>(load(squares + row * padded + at), mirrored, diagonal);
       store(slope + row * n + at, trace_slope(load(A + row * n + at, lanes), mirrored, diagonal, scale * n), lanes);
     });
     total += row_total;

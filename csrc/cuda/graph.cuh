@@ -42,7 +42,7 @@ __device__ __forceinline__ void compose(float* out, const float* a, const float*
   for_cells(n, n, [&](int i, int j) {
     float total = 0;
     for (int k = 0; k < n; ++k) total += a[i * n + k] * b[k * n + j];
-    out[i * n + j] = total + (a[i * n + j] + b[i * n + j]);
+    out[i * n + j] = saturated<float>(total + (a[i * n + j] + b[i * n + j]));
   });
   __syncthreads();
 }
@@ -53,7 +53,7 @@ __device__ __forceinline__ void acyclicity(const Layout& l, const float* A, floa
   const float scale = l.p.scale;
   float *base = scratch, *excess = base + n * n, *spare = excess + n * n;
   for_cells(1, n * n, [&](int, int at) {
-    base[at] = scale * A[at] * A[at];
+    base[at] = saturated<float>(scale * A[at] * A[at]);
     excess[at] = exponent ? base[at] : 0.f;
   });
   __syncthreads();
@@ -71,7 +71,7 @@ __device__ __forceinline__ void acyclicity(const Layout& l, const float* A, floa
   float trace = 0;
   for (int at = threadIdx.x; at < n * n; at += kWarp) {
     const int i = at / n, j = at % n;
-    trace += trace_term(base[at], excess[j * n + i], i == j);
+    trace += trace_term<float>(base[at], excess[j * n + i], i == j);
     slope[at] = trace_slope(A[at], excess[j * n + i], i == j, scale * n);
   }
   trace = warp_sum(trace);

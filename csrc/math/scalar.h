@@ -1,6 +1,7 @@
 // Scalar maths shared by host and device.
 #pragma once
 
+#include <cmath>
 #include <cstring>
 
 #include "problem.h"
@@ -61,14 +62,25 @@ CVAE_HOST_DEVICE V elu_slope(V output) {
 // so nothing cancels near zero.
 //   H = tr((I + E)(I + X)) - n = sum over (i, j) of trace_term(X[i,j], E[j,i], i == j)
 //   dH/dA[i,j] = trace_slope(A[i,j], E[j,i], i == j, c n)
-template <class V, class Mask>
+// A DAG's paths can outgrow any range. So X and E saturate at a finite ceiling, which a missing edge back
+// still multiplies to zero, and only a cycle through a saturated entry makes H infinite.
+template <class T>
+constexpr T kCeiling = sizeof(T) == 4 ? T(0x1p127) : T(0x1p1023);
+
+template <class T, class V>
+CVAE_HOST_DEVICE V saturated(V x) {
+  return x > kCeiling<T> ? V{} + kCeiling<T> : x;
+}
+
+template <class T, class V, class Mask>
 CVAE_HOST_DEVICE V trace_term(V x, V mirrored_excess, Mask diagonal) {
-  return x * mirrored_excess + (diagonal ? x + mirrored_excess : V{});
+  const V term = x * mirrored_excess + (diagonal ? x + mirrored_excess : V{});
+  return term > 0 && (x == kCeiling<T> || mirrored_excess == kCeiling<T>) ? V{} + T(INFINITY) : term;
 }
 
 template <class V, class Mask, class T>
 CVAE_HOST_DEVICE V trace_slope(V a, V mirrored_excess, Mask diagonal, T scale_times_n) {
-  return 2 * scale_times_n * a * (diagonal ? mirrored_excess + 1 : mirrored_excess);
+  return 2 * scale_times_n * (a * (diagonal ? mirrored_excess + 1 : mirrored_excess));
 }
 
 }  // namespace cvae

@@ -25,7 +25,7 @@ class Cells(NamedTuple):
     words: tuple[str, ...] = ()
 
 
-def read_cells(column: "pd.Series[Any]", discrete: bool = False, trusted: bool = False) -> Cells:
+def read_cells(column: "pd.Series[Any]", discrete: bool, trusted: bool, beside_commas: bool) -> Cells:
     """If the user has called the column `discrete`, it may mix words with numbers. One whose kind they have
     given at all is `trusted` to hold neither misspellings nor stand-ins for unknown values."""
     if column.dtype.kind == "M":
@@ -33,6 +33,8 @@ def read_cells(column: "pd.Series[Any]", discrete: bool = False, trusted: bool =
     if column.dtype.kind in "biuf":
         cells = Cells(column.to_numpy(np.float64, na_value=np.nan))
     else:
+        if not trusted:
+            _check_points(column, beside_commas)
         # Labels repeat, so each distinct cell is read once.
         codes, distinct = pd.factorize(column.astype(object).where(column.notna(), ""))
         cells = _read_distinct(column, codes, pd.Series(distinct, dtype=object), discrete, trusted)
@@ -44,22 +46,19 @@ def read_cells(column: "pd.Series[Any]", discrete: bool = False, trusted: bool =
 
 def is_text(cell: object) -> bool:
     """Whether it is known, and holds more than the marks of a number."""
-    return isinstance(cell, str) and cell.lower() not in _UNKNOWN and not re.fullmatch(r"[-+−.,'’\s\de]+", cell)
+    return isinstance(cell, str) and cell.lower() not in _UNKNOWN and not re.fullmatch(r"[-+−.,'’\s\deE]+", cell)
 
 
 def _read_distinct(
     column: "pd.Series[Any]", codes: Any, cells: "pd.Series[Any]", discrete: bool, trusted: bool
 ) -> Cells:
     with suppress(ValueError, TypeError):  # most columns are plain numbers
-        numbers = cells.where(cells != "", np.nan).to_numpy().astype(np.float64)
-        _check_points(column.name, cells, numbers)
-        return Cells(numbers)
+        return Cells(cells.where(cells != "", np.nan).to_numpy().astype(np.float64))
     words = cells.map(lambda cell: unicodedata.normalize("NFC", str(cell).strip()))
     text = words.str.lower()
     known = ~text.isin(_UNKNOWN - ({"-"} if "+" in text.values else set())).to_numpy()
     numbers = _parse(text.where(known, ""), str(column.name))
     if not (wrong := np.isnan(numbers) & known).any():
-        _check_points(column.name, cells, numbers)
         return Cells(numbers)
     counts, numeric = np.bincount(codes), ~np.isnan(numbers) & ~text.isin(["y", "n"]).to_numpy()
     if not discrete and (trusted or counts[numeric].sum() >= counts[wrong].sum() or have_units(words[wrong].tolist())):
@@ -92,16 +91,24 @@ def _parse(text: "pd.Series[str]", name: str) -> Numbers:
     return np.array(pd.to_numeric(text, errors="coerce").fillna(text.map(TRUTH)), dtype=np.float64)
 
 
-def _check_points(name: object, cells: "pd.Series[Any]", numbers: Numbers) -> None:
-    """2.194 beside 987 may be two thousand."""
-    fractional = numbers % 1 > 0
-    if not fractional.any() or not np.nanmax(np.abs(numbers[~fractional]), initial=0) >= 100:
-        return
-    pattern = re.compile(_GROUPED.format(group=r"\.", point=","))
-    if all(isinstance(x, str) and ("." not in x or pattern.fullmatch(x.strip())) for x in cells):
-        plain = [abs(number) for cell, number in zip(cells, numbers, strict=True) if cell.strip("+- ").isdigit()]
-        if plain and max(plain) < 1000 and "." in (example := cells[fractional].iloc[0]):
-            raise _ambiguous(name, "point", example)
+def _check_points(column: "pd.Series[Any]", beside_commas: bool) -> None:
+    """2.194 may be two thousand if it stands beside 987, or beside a column with decimal commas."""
+    grouped, plain = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}"), re.compile(r"[+-]?\d{1,3}")
+    example, largest = "", 0
+    for cell in column.dropna().unique():
+        if isinstance(cell, str) and grouped.fullmatch(cell):
+            example = cell
+        elif plain.fullmatch(str(cell)):
+            largest = max(largest, abs(int(cell)))
+        elif str(cell).lower() not in _UNKNOWN:
+            return
+    if example and (beside_commas or largest >= 100):
+        raise _ambiguous(column.name, "point", example)
+
+
+def has_decimal_commas(table: pd.DataFrame) -> bool:
+    cells = table.iloc[:20].to_numpy().ravel()
+    return any(isinstance(x, str) and re.fullmatch(r"[+-]?[\d.]+,(\d{1,2}|\d{4,})", x) for x in cells)
 
 
 def _ambiguous(name: object, mark: str, example: str) -> InputError:

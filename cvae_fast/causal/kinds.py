@@ -8,8 +8,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cvae_fast.causal.cells import Cells, have_units, is_text, read_cells
-from cvae_fast.causal.variables import KINDS, MOST_LEVELS, Binary, Categorical, Continuous, Numbers, Ordered, Variable
+from cvae_fast.causal.cells import Cells, has_decimal_commas, have_units, is_text, read_cells
+from cvae_fast.causal.variables import (
+    KINDS,
+    MOST_LEVELS,
+    TRUTH,
+    Binary,
+    Categorical,
+    Continuous,
+    Numbers,
+    Ordered,
+    Variable,
+)
 from cvae_fast.errors import InputError, listed, position_of, raise_together
 
 # A kind's name, or the levels of an ordered concept in their order.
@@ -39,9 +49,10 @@ def read_columns(table: pd.DataFrame, kinds: Kinds | None) -> dict[str, Cells]:
         if isinstance(kind, str) and kind not in KINDS:
             raise InputError(f"the kind of {name!r} must be one of {', '.join(KINDS)}, got {kind!r}")
     columns, problems = {}, [f"{name!r} names two columns" for i, name in enumerate(names) if name in names[:i]]
+    commas = has_decimal_commas(table)
     for name, (_, column) in zip(names, table.items(), strict=True):
         try:
-            columns[name] = read_cells(column, kinds.get(name, "continuous") != "continuous", name in kinds)
+            columns[name] = read_cells(column, kinds.get(name, "continuous") != "continuous", name in kinds, commas)
         except InputError as error:
             problems.append(str(error))
     raise_together(problems)
@@ -79,13 +90,13 @@ def identifies_rows(column: "pd.Series[Any]") -> bool:
         return True
     cells = cells[cells != ""]
     if len(distinct := cells.unique()) < 3:
-        return not len(distinct) and str(column.name) == ""
+        return len(distinct) == 1 and is_text(distinct[0]) and distinct[0].lower() not in TRUTH  # a remark
     if all(map(is_text, distinct[:50])):
         return len(distinct) > 0.9 * len(cells) and not have_units(distinct[:50].tolist())
     if len(distinct) < len(column):
         return re.fullmatch(r"unnamed: \d+|index|", str(column.name), re.IGNORECASE) is not None
     numbers = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64)
-    whole = bool((numbers % 1 == 0).all())
+    whole = bool((numbers == numbers.round()).all())
     counts = whole and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
     return counts or (whole and IDENTIFIER.fullmatch(str(column.name)) is not None)
 
@@ -118,7 +129,7 @@ def _variable_of(
 ) -> tuple[Variable, Numbers]:
     numbers, words = cells
     distinct = np.unique(numbers[~np.isnan(numbers)])
-    whole = bool(np.isfinite(distinct).all() and (distinct % 1 == 0).all())
+    whole = bool(np.isfinite(distinct).all() and (distinct == distinct.round()).all())
     if kind == "continuous" or (kind is None and len(distinct) != 2 and not (words or whole)):
         return Continuous(name), numbers
     if len(distinct) > MOST_LEVELS and (kind or words):

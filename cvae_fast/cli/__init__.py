@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 
 Run = Annotated[Path, Argument(help="A run folder, or one of the authors' .pt checkpoints.")]
-Scene = Annotated[str | None, Option(help="For the authors' checkpoints: pendulum, the default, or flow.")]
+Scene = Annotated[str | None, Option(help="For the authors' checkpoints: pendulum or flow.")]
 Kind = Annotated[
     list[str] | None,
     Option(metavar="NAME=KIND", help="continuous, binary, ordered or categorical, only to overrule. Repeatable."),

@@ -13,7 +13,9 @@ from cvae_fast.train.devices import choose_device
 
 def open_model(run: Path, device: str, scene: str | None) -> ConceptModel:
     if run.is_file() and run.suffix in (".pt", ".pth"):
-        return AuthorsMethod.from_checkpoint(run, scene or "pendulum").to(choose_device(device))
+        if scene is None:
+            raise InputError(f"{run} does not say which scene it is of: give --scene pendulum or --scene flow")
+        return AuthorsMethod.from_checkpoint(run, scene).to(choose_device(device))
     model = folder.load(run, choose_device(device))
     if scene:
         raise InputError("--scene is only for the authors' .pt checkpoints; a run folder knows its own concepts")

@@ -1,5 +1,6 @@
 """What is particular to CelebA's files (Liu et al., 2015)."""
 
+import re
 from collections.abc import Iterable
 
 ALIGNED = (218, 178)  # height and width
@@ -7,6 +8,7 @@ FACE = (slice(35, 183), slice(15, 163))
 FACE_SIZE = (148, 148)
 ATTRIBUTES_FILE, PARTITION_FILE = "list_attr_celeba.txt", "list_eval_partition"
 OTHER_FILES = (PARTITION_FILE, "list_bbox", "list_landmarks")
+_NAME = re.compile(r"(^|/)(img_align_|list_attr_)?celeba", re.IGNORECASE)
 _ATTRIBUTES = set(
     [
         "5_o_clock_shadow",
@@ -56,4 +58,4 @@ _ATTRIBUTES = set(
 def is_celeba(places: Iterable[str], columns: Iterable[object]) -> bool:
     """By the name of a file or folder, or by two of its attributes among the sheet's columns."""
     attributes = _ATTRIBUTES & {str(column).lower() for column in columns}
-    return len(attributes) >= 2 or any("celeba" in place.lower() for place in places)
+    return len(attributes) >= 2 or any(map(_NAME.search, places))

@@ -45,7 +45,7 @@ def read_folder(
     if sheet is None:
         raise InputError(f"{archive.path} has no labels: give a sheet that names the images, or a folder to each class")
     parts = splits.agreed(names, by_folders, labels.parts_of(sheet, len(names)), _partition(archive, names, given))
-    places = archive.path.resolve().name, names[0], *found, given.name if isinstance(given, Path) else ""
+    places = *archive.path.resolve().parts[-2:], names[0], *found, given.name if isinstance(given, Path) else ""
     faces = celeba.is_celeba(places, sheet.table.columns)
     return Source(len(names), len(names), open_file, parallel=True, faces=faces), sheet, parts
 

@@ -17,7 +17,7 @@ from cvae_fast.errors import InputError
 
 ABSENT, _AMBIGUOUS = -1, -2
 _SAMPLED_ROWS = 2000
-_ROW_NUMBER = re.compile(r"(no|nr|row|line|#|index|idx|unnamed: \d+|)\.?", re.IGNORECASE)
+_ROW_NUMBER = re.compile(r"(no|nr|num|number|id|row.*|#|index|idx|unnamed: \d+|)\.?", re.IGNORECASE)
 _SUFFIXES = {suffix[1:] for suffix in (*SUFFIXES, ".npy")}
 
 
@@ -88,23 +88,22 @@ def _naming_column(names: Names, table: pd.DataFrame) -> int:
     # File names that match nothing must not be passed over for a column that happens to count.
     if not numbers or any(str(cell).lower().endswith(SUFFIXES) for cell in table.iloc[0]):
         raise InputError(f"no column of the labels names the images, such as {names.names[0]}")
-    best = [i for i, count in numbers.items() if count >= max(numbers.values()) / 2]
-    headers = [str(header) for header in table.columns]
-    for test in (
-        lambda i: IDENTIFIER.fullmatch(headers[i]) or _counts(table.iloc[:, i]),
-        lambda i: not (_counts(table.iloc[:, i]) and _ROW_NUMBER.fullmatch(headers[i])),
-    ):
-        narrower = [*filter(test, best)]
-        if narrower and not all(_ROW_NUMBER.fullmatch(headers[i]) and _counts(table.iloc[:, i]) for i in narrower):
-            best = narrower
+    ranks = {
+        i: _likeness_to_ids(table.iloc[:, i]) for i, count in numbers.items() if count >= max(numbers.values()) / 2
+    }
+    best, headers = [i for i, rank in ranks.items() if rank == max(ranks.values())], [*map(str, table.columns)]
     if len({tuple(map(names.find, table.iloc[::step, i].tolist())) for i in best}) > 1:
         columns = " and ".join(repr(headers[i]) for i in best)
         raise InputError(f"the columns {columns} could each name the images; give the file names with their suffix")
     return best[0]
 
 
-def _counts(column: "pd.Series[Any]") -> bool:
-    return bool((pd.to_numeric(column, errors="coerce").diff().iloc[1:] == 1).all())
+def _likeness_to_ids(column: "pd.Series[Any]") -> int:
+    """Zeros in front are no number's. A header counts for nothing if it could as well be over row numbers."""
+    if column.map(str).str.match(r"0\d").any():
+        return 2
+    counts = (pd.to_numeric(column, errors="coerce").diff().iloc[1:] == 1).all()
+    return bool(IDENTIFIER.fullmatch(str(column.name)) and not (counts and _ROW_NUMBER.fullmatch(str(column.name))))
 
 
 def _whole_as_int(cell: object) -> str:

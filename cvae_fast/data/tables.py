@@ -2,10 +2,12 @@
 
 import csv
 import io
+import json
 import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,9 +38,11 @@ def parse_table(file: IO[bytes], path: str | Path) -> pd.DataFrame:
     with file:
         content, suffix = file.read(), Path(path).suffix.lower()
     if suffix in (".jsonl", ".parquet"):
-        table = _records(content, path)
+        table = (_json_lines if suffix == ".jsonl" else _parquet)(content, path)
     else:
         table = _under_header(_workbook_rows(content, path) if suffix == ".xlsx" else _text_rows(content, path), path)
+    if table.empty:
+        raise InputError(f"{path} holds no rows of values")
     for _, column in table.items():
         if isinstance(last := column.iloc[-1], str) and _SUMMARY.fullmatch(last) and (column == last).sum() == 1:
             raise InputError(f"{path}: line {table.index[-1]} summarises the others; remove it")
@@ -52,22 +56,25 @@ def _text_of(content: bytes, path: str | Path) -> str:
     return text
 
 
-def _records(content: bytes, path: str | Path) -> pd.DataFrame:
-    try:
-        if Path(path).suffix.lower() == ".parquet":
-            with needing("parquet", path):
-                table = pd.read_parquet(io.BytesIO(content))
-            table = table.reset_index(drop=isinstance(table.index, pd.RangeIndex))
-        else:
-            text = io.StringIO(_text_of(content, path), newline=None)
-            table = pd.read_json(text, lines=True, dtype=False, convert_dates=False, precise_float=True)
-    except InputError:
-        raise
-    except (ValueError, TypeError, OSError) as error:
-        raise InputError(f"{path} is not a readable {Path(path).suffix} file with a record to a row: {error}") from None
-    if table.empty or not all(isinstance(name, str) for name in table.columns):
-        raise InputError(f"{path} needs a record with named values on each row")
-    return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="record"))
+def _parquet(content: bytes, path: str | Path) -> pd.DataFrame:
+    with needing("parquet", path):
+        try:
+            table = pd.read_parquet(io.BytesIO(content))
+        except (ValueError, OSError) as error:
+            raise InputError(f"{path} is not a readable Parquet file: {error}") from None
+    table = table.reset_index(drop=table.index.name is None)
+    return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
+
+
+def _json_lines(content: bytes, path: str | Path) -> pd.DataFrame:
+    records = {}
+    for line, text in enumerate(io.StringIO(_text_of(content, path), newline=None), 1):
+        if text.strip():
+            with suppress(ValueError):
+                records[line] = json.loads(text)
+            if not isinstance(records.get(line), dict):
+                raise InputError(f"{path}: line {line} is not one JSON object")
+    return pd.DataFrame([*records.values()], index=pd.Index([*records], name="line"))
 
 
 def _workbook_rows(content: bytes, path: str | Path) -> Rows:

@@ -15,12 +15,15 @@ def causal_solve(A: Tensor, eps: Tensor) -> Tensor:
 def acyclicity(A: Tensor, scale: float | None = None) -> Tensor:
     n = A.shape[-1]
     # Powers are held as their excess over I, so that nothing cancels near zero: (I+P)(I+Q) - I = P + Q + PQ.
-    base = excess = A * A * (1 / n if scale is None else scale)
+    # They saturate, since a DAG's paths can outgrow any range, and a missing edge back times infinity is NaN.
+    ceiling = torch.finfo(A.dtype).max
+    base = excess = (A * (1 / n if scale is None else scale) * A).clamp(max=ceiling)
     for bit in f"{int(n):b}"[1:]:
-        excess = 2 * excess + excess @ excess
+        excess = (2 * excess + excess @ excess).clamp(max=ceiling)
         if bit == "1":
-            excess = excess + base + excess @ base
-    return excess.diagonal(dim1=-2, dim2=-1).sum(-1)
+            excess = (excess + base + excess @ base).clamp(max=ceiling)
+    on_a_cycle = ((excess == ceiling) & (excess.mT > 0)).flatten(-2).any(-1)
+    return excess.diagonal(dim1=-2, dim2=-1).sum(-1).masked_fill(on_a_cycle, torch.inf)
 
 
 def masked_mix(A: Tensor, z: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """H(A) and dH/dA, from one power. With X = c·A∘A and E = (I + X)ⁿ⁻¹ − I:
 
-H = Σ X∘Eᵀ + tr X + tr E, in which nothing cancels, and dH/dA = 2cn · A∘(Eᵀ + I).
+H = Σ X∘Eᵀ + tr X + tr E, in which nothing cancels, and dH/dA = 2cn · A∘(Eᵀ + I). X and E saturate at a finite ceiling,
+for the reason that csrc/math/scalar.h gives.
 """
 
 import torch
@@ -10,14 +11,23 @@ from torch import Tensor
 
 from cvae_fast_kernels.common import ON_CHIP, Sizes, load_tile, matrix_tile, product, split, store_tile, sum_parts
 
+_CEILING = tl.constexpr(2.0**127)
+
+
+@triton.jit
+def _saturated(x: tl.tensor) -> tl.tensor:
+    """Tensor cores split their operands, so an overflow may also come out negative or as NaN."""
+    return tl.where(tl.abs(x) < _CEILING, x, _CEILING)
+
 
 @triton.jit
 def _trace_and_slope(
     a: tl.tensor, mirrored: tl.tensor, diagonal: tl.tensor, scale: float, N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    x = scale * a * a
+    x = tl.where(scale * a * a > _CEILING, _CEILING, scale * a * a)
     terms = x * mirrored + tl.where(diagonal, x + mirrored, 0.0)
-    return tl.sum(tl.sum(terms, axis=1), axis=0), 2 * N * scale * a * tl.where(diagonal, mirrored + 1, mirrored)
+    terms = tl.where((terms > 0) & ((x == _CEILING) | (mirrored == _CEILING)), float("inf"), terms)
+    return tl.sum(tl.sum(terms, axis=1), axis=0), 2 * N * scale * (a * tl.where(diagonal, mirrored + 1, mirrored))
 
 
 @triton.jit
@@ -35,12 +45,12 @@ def _on_chip(
     present = index < N
     # Powers of Xᵀ are Eᵀ, which is what the trace and the slope need.
     transposed = load_tile(A + graph * N * N, index, present, index * N, present)
-    base = scale * transposed * transposed
+    base = _saturated(scale * transposed * transposed)
     excess = base if N > 1 else tl.zeros_like(base)
     for done in range(1, BITS):
-        excess = 2 * excess + product(excess, excess)
+        excess = _saturated(2 * excess + product(excess, excess))
         if ((N - 1) >> (BITS - 1 - done)) & 1:
-            excess = excess + base + product(excess, base)
+            excess = _saturated(excess + base + product(excess, base))
     a = load_tile(A + graph * N * N, index * N, present, index, present)
     trace, gradient = _trace_and_slope(a, excess, index[:, None] == index[None, :], scale, N)
     tl.store(h + graph, trace.to(h.dtype.element_ty))
@@ -64,7 +74,7 @@ def _compose(a: tl.tensor, b: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: 
         k = first + tl.arange(0, TILE // 2).to(tl.int64)
         total += product(load_tile(a, rows, i < N, k, k < N), load_tile(b, graph * N * N + k * N, k < N, j, j < N))
     total += load_tile(a, rows, i < N, j, j < N) + load_tile(b, rows, i < N, j, j < N)
-    store_tile(out, rows, i < N, j, j < N, total)
+    store_tile(out, rows, i < N, j, j < N, _saturated(total))
 
 
 @triton.jit
@@ -98,7 +108,7 @@ def forward(p: Sizes, A: Tensor, h: Tensor, slope: Tensor) -> None:
         _compose[(p.graphs * tiles,)](a, b, out, p.n, **tile)
         return out
 
-    base = excess = A.float().square().mul_(scale)
+    base = excess = A.float().square().mul_(scale).clamp_(max=_CEILING.value)
     for bit in f"{p.n - 1:b}"[1:]:
         excess = compose(excess, excess)
         if bit == "1":

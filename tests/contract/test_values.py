@@ -107,6 +107,18 @@ def test_a_faint_cycle_keeps_its_relative_accuracy(target):
     assert target.operator("acyclicity")(A).item() == pytest.approx(1.2e-7, rel=1e-5)
 
 
+@pytest.mark.parametrize(("n", "weight"), [(2, 1e30), (9, 1e6), (30, 1e3), (70, 100.0)])
+def test_acyclicity_past_the_range_is_zero_on_a_dag_and_infinite_on_a_cycle(target, n, weight):
+    (A,) = target.arguments("acyclicity", Shape(0, n, 1, 1))
+    acyclicity, dag = target.operator("acyclicity"), torch.full_like(A, weight).triu(1)
+    assert acyclicity(dag).item() == 0
+    assert acyclicity(dag + dag.T).item() == math.inf
+    dag[-1, 0] = 1
+    assert acyclicity(dag).item() == math.inf
+    dag[-1, 0] = math.nan
+    assert acyclicity(dag).isnan()
+
+
 @pytest.mark.parametrize("n", [2, 5, 20, 40])
 def test_the_solve_pivots(target, n):
     A, eps = target.arguments("causal_solve", Shape(3, n, 2, 1))

@@ -9,22 +9,12 @@ import torch
 from PIL import Image
 
 import cvae_fast as cf
+from cvae_fast.causal.kinds import read_labels
 from cvae_fast.data import decoding
 from cvae_fast.data.preparation import Preparation
-from cvae_fast.causal.kinds import read_labels
 from cvae_fast.data.scenes import SCENES
 from cvae_fast.data.tables import read_table
-from tests.samples import bar_values, command, draw_bars, write_bars
-
-
-def everything(data):
-    return torch.cat([data.train.images, data.test.images]), torch.cat([data.train.labels, data.test.labels])
-
-
-def assert_labels_match_pictures(data):
-    images, labels = everything(data)
-    known = ~labels.isnan().any(1)
-    assert (images[known].int() - draw_bars(labels[known]).int()).abs().max() <= 1
+from tests.samples import assert_labels_match_pictures, bar_values, command, draw_bars, everything, write_bars
 
 
 @pytest.fixture
@@ -102,7 +92,7 @@ def test_sheets_as_people_save_them(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"a;b\n1,234;1\n2,500;2\n", "decimals or thousands"), (b"1,2\n3,4\n", "header"), (b"a,b\n\xff,1\n", "UTF-8")],
+    [(b"a;b\n1,234;1\n2,500;2\n", "decimals or thousands"), (b"1,2\n3,4\n", "header"), (b"a,b\n\x00\x01,1\n", "UTF-8")],
 )
 def test_sheets_that_cannot_be_read(tmp_path, content, message):
     (tmp_path / "sheet.csv").write_bytes(content)
@@ -170,7 +160,7 @@ def test_arrays_datasets_and_idx(tmp_path):
         cf.load_data(dataset, concepts=list(values)),
         cf.load_data(tmp_path),
     ):
-        assert (data.concepts, len(data.test)) == (list(values), 6)
+        assert (data.concepts, len(data.test)) == (list(values), 5)
         assert_labels_match_pictures(data)
 
 

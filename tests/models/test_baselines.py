@@ -49,7 +49,9 @@ def test_the_assignment_is_the_best_one_and_not_the_greedy_one():
 
 def test_dc_ign_trains_on_groups_in_which_one_concept_changes():
     model = COMPARED["dc-ign"].for_data(DATA, None, Options())
-    batches = Batches(DATA.train, torch.arange(len(DATA.train)), replace(model.recipe(1), batch_size=512), 0, model.device)
+    batches = Batches(
+        DATA.train, torch.arange(len(DATA.train)), replace(model.recipe(1), batch_size=512), 0, model.device
+    )
     _, labels, noise, _ = batches(0, 0)
     spreads = labels.view(-1, 8, 3).std(1)[noise[::8, -4:].argmax(1) == 2].mean(0)
     assert spreads[2] > 10 * spreads[:2].max()

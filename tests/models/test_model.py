@@ -125,7 +125,7 @@ def test_intervene_draws_a_grid_or_an_animation(bars_run, bars_folder, tmp_path,
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("config.json", lambda x: x.replace(b'"format": 1', b'"format": 99'), "newer format 99"),
+        ("config.json", lambda x: x.replace(b'"format": 2', b'"format": 99'), "newer format 99"),
         ("config.json", lambda x: x[:40], "damaged"),
         ("model.safetensors", lambda x: x[:-100], "damaged"),
     ],

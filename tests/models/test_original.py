@@ -12,6 +12,7 @@ from PIL import Image
 import cvae_fast as cf
 from cvae_fast import _cpu, ops, original
 from cvae_fast.ops import wide
+from cvae_fast.original import flow, pendulum
 from tests.samples import command
 
 
@@ -62,6 +63,33 @@ def test_their_checkpoint_on_the_command_line(weights, tmp_path, capsys):
     assert capsys.readouterr().out.split()[-1] == "9"
     (tmp_path / "model-00070.pt").write_bytes(b"not a checkpoint")
     assert "is not one of the authors' checkpoints" in command("intervene", tmp_path / "model-00070.pt", *arguments)
+
+
+def test_each_scene_has_its_module_and_scale_can_be_changed():
+    def kl(kind, **keywords):
+        torch.manual_seed(0)
+        model = kind(name="vae", z_dim=16, image_shape=(4, 2, 2), **keywords)
+        return model, lambda: model.negative_elbo_bound(torch.ones(2, 4, 2, 2), torch.tensor([[20.0, 2, 60, 10]] * 2))[
+            1
+        ]
+
+    (model, found), (theirs, right) = kl(pendulum.CausalVAE), kl(flow.CausalVAE)
+    assert found() > 10 * right() == 10 * kl(original.CausalVAE, scene="flow")[1]()
+    model.scale = theirs.scale.copy()
+    assert found() == right() == kl(original.CausalVAE, label_scale=theirs.scale)[1]()
+    model.scale[0][0] = 0
+    assert found() != right()
+    with pytest.warns(FutureWarning, match="cvae_fast.original.flow"):
+        kl(original.CausalVAE)
+
+
+def test_their_way_of_reading_latents_and_decoding():
+    model, x, label = small_problem()
+    mean, variance = model.enc.encode(x)
+    z, _ = model.dag.calculate_dag(eps := mean.reshape(9, 6, 3), variance)
+    mixed = model.mask_z.mix(model.dag.mask_z(z)).reshape(9, 6, 3) + model.attn.attention(z, eps)[0]
+    found = model.dec.decode_sep(mixed.reshape(9, 18), label)[0].view(9, model.channel, 5, 7), mixed
+    torch.testing.assert_close(found, model.negative_elbo_bound(x, label, lambdav=0)[3:])
 
 
 def small_problem():

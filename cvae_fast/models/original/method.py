@@ -128,13 +128,15 @@ class AuthorsMethod(ConceptModel):
         return Latents(self.network.mix(eps)[1], eps)
 
     def values_of(self, latents: Latents) -> Tensor:
-        return latents.z.mean(2) * self.network.label_scale + self.network.label_centre
+        centre, scale = self.network.label_scales()
+        return latents.z.mean(2) * scale + centre
 
     def decode(self, latents: Latents) -> Tensor:
         return self.network.decode(latents.z).unflatten(1, self.network.image_shape)[:, : self.image_shape[0]].sigmoid()
 
     def intervene(self, latents: Latents, chosen: Tensor, values: Tensor) -> Latents:
-        scaled = ((values - self.network.label_centre) / self.network.label_scale).float()
+        centre, scale = self.network.label_scales()
+        scaled = ((values - centre) / scale).float()
         return latents._replace(z=self.network.mix(latents.extra, chosen[..., None], scaled[..., None])[1])
 
     def generate(self, chosen: Tensor, values: Tensor, generator: torch.Generator | None) -> Latents:
