@@ -48,10 +48,17 @@ def test_ranges_cost_nothing_when_profiling_is_off():
 
 
 @pytest.mark.parametrize("tool", ["torch", "nsys"])
-def test_ranges_appear_in_the_profile(tmp_path, tool):
+@pytest.mark.parametrize(
+    ("workload", "ranges"),
+    [
+        ("train", ["forward", "backward", "optimiser"]),
+        ("causal_block", ["causal_block forward", "causal_block backward"]),
+    ],
+)
+def test_ranges_appear_in_the_profile(tmp_path, tool, workload, ranges):
     if tool == "nsys" and not shutil.which("nsys"):
         pytest.skip("there is no nsys")
-    summary = python("bench.profile", "train", "--tool", tool, "--repeats", 2, "--out", tmp_path / "profile")
+    summary = python("bench.profile", workload, "--tool", tool, "--repeats", 2, "--out", tmp_path / "profile")
     recorded = (tmp_path / "profile.json").read_text() if tool == "torch" else summary
-    for name in ("causal_block forward", "causal_block backward", "forward", "backward", "optimiser"):
+    for name in ranges:
         assert re.search(f'[":]{name}', recorded)

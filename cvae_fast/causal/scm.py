@@ -18,6 +18,7 @@ from cvae_fast.layers import CausalLayer, MaskLayer
 class Settings:
     hidden: int = 32
     steps: int = 2500
+    steps_without_edges: int = 300
     batch_size: int = 256
     learning_rate: float = 0.03
     most_rows: int = 4096
@@ -115,8 +116,9 @@ class SCM(nn.Module):
         filled, levels = states.nan_to_num(), self.coding.levels_in(states)[..., None]
         optimiser = torch.optim.Adam(self.parameters(), betas=(0.9, 0.98), fused=True)
         weights = [x for name, x in self.named_parameters() if name.endswith(("weight", "w1", "w2"))]
-        for step in range(settings.steps):
-            optimiser.param_groups[0]["lr"] = settings.learning_rate * min(1, 1.3 * (1 - step / settings.steps))
+        steps = settings.steps if self.causal.allowed.any() else settings.steps_without_edges
+        for step in range(steps):
+            optimiser.param_groups[0]["lr"] = settings.learning_rate * min(1, 1.3 * (1 - step / steps))
             batch = torch.randint(len(states), (settings.batch_size,))
             means, chances = self(filled[batch])
             shares = usable[batch] / usable[batch].sum(0).clamp(min=1)

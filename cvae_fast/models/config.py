@@ -36,9 +36,9 @@ class Objective:
     label_smoothing: float = 0.01  # for each level
     # The extra latents start dear, and are sometimes withheld, so that they hold only what the concepts do not.
     first_kl_weight: float = 100.0
-    kl_falls_until: float = 0.5
+    kl_falls_until: float = 0.4
     extra_dropout: float = 0.25
-    dropout_ends: float = 0.8
+    dropout_ends: float = 0.5
     exact_noise: float = 0.03  # an effect with a smaller fraction of its variance from noise is exact
     little_noise: float = 0.02
     least_redundancy: float = 0.03

@@ -34,9 +34,10 @@ class Rates:
 
 @dataclass(frozen=True)
 class PixelLoss:
-    """The squared error weighs `weight` over the root of the number of pixels, since neighbours say much the same."""
+    """The squared error weighs `weight` over a power of the number of pixels, since neighbours say much the same."""
 
-    weight: float = 660.0
+    weight: float = 8000.0
+    power: float = 0.75
     absolute: float = 0.25  # the absolute error, relative to that, keeps flat colours flat
     cross_entropy: float = 0.06  # of this only the gradient, so that a pixel which is confidently wrong still learns
 

@@ -36,7 +36,7 @@ class StandardDecoder(TrainableDecoder):
     ) -> None:
         super().__init__()
         self.grid, self._settings = PatchGrid(image_shape), settings
-        self._weight = settings.pixels.weight / math.prod(image_shape) ** 0.5
+        self._weight = settings.pixels.weight / math.prod(image_shape) ** settings.pixels.power
         pixels = self.grid.cells_across**2 * self.grid.pixels
         self.patches = PatchNetworks(len(patches), pixels, concept_latents, extra, gated, settings)
         self.trunk = _Trunk(self.grid, concept_latents, extra, settings)

@@ -43,13 +43,12 @@ def celeba(outside_data, tmp_path_factory):
 
 def test_the_partition_and_the_crop(celeba):
     data = cf.load_data(*celeba, SMILE, size=16)
-    assert (len(data.train), len(data.test), data.image_shape) == (548, 273, (3, 16, 16))
+    assert (len(data.train), len(data.validation), len(data.test), data.image_shape) == (274, 274, 273, (3, 16, 16))
     assert data.train.images[:, 0, [0, -1], [0, -1]].max() < 80
 
 
-@pytest.mark.parametrize("networks", ["scene", "natural"])
-def test_the_smile_experiment(celeba, tmp_path, networks):
-    options = "--concepts", ",".join(SMILE), "--graph", GRAPH, "--size", 16, "--steps", 500, "--networks", networks
+def test_the_smile_experiment(celeba, tmp_path):
+    options = "--concepts", ",".join(SMILE), "--graph", GRAPH, "--size", 16, "--steps", 500
     assert command("train", celeba[0], "--labels", celeba[1], *options, "--out", tmp_path / "run") is None
     model, faces = cf.load(tmp_path / "run"), [face(1000 + i, i % 2, True, False, True) for i in range(20)]
     assert (model.encode(faces)[:, 1:].sign() == torch.tensor([1, -1, 1])).all()

@@ -160,7 +160,7 @@ def test_arrays_datasets_and_idx(tmp_path):
         cf.load_data(dataset, concepts=list(values)),
         cf.load_data(tmp_path),
     ):
-        assert (data.concepts, len(data.test)) == (list(values), 5)
+        assert (data.concepts, len(data.test)) == (list(values), 6)
         assert_labels_match_pictures(data)
 
 

@@ -62,16 +62,16 @@ def test_compare_goes_on_after_a_stop_and_writes_three_tables(bars_folder, tmp_p
     record, records = loop.Journal.record, []
 
     def stop_in_the_second_run(journal, names, losses):
-        record(journal, names, losses)
         records.append(len(losses))
-        if len(records) == 3:
+        if len(records) == 4:
             raise OSError("stopped")
+        record(journal, names, losses)
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop.Journal, "record", stop_in_the_second_run)
     assert "stopped" in command(*arguments)
     assert command(*arguments) is None
-    assert records == [50, 10, 50, 10]
+    assert records == [50, 10, 50, 10, 10]
 
     runs = (tmp_path / f"beta-vae-{seed}" for seed in (0, 1))
     mic = pd.Series([json.loads((run / "metrics.json").read_text())["mic"] for run in runs])

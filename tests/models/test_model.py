@@ -1,5 +1,6 @@
 """A trained model, through the library and the command line."""
 
+import copy
 import json
 import os
 import re
@@ -167,3 +168,27 @@ def test_info(capsys):
     assert re.search(
         r"backend cpu: available, instruction set \w+\nbackend triton: .+\nbackend cuda: ", capsys.readouterr().out
     )
+
+
+@pytest.mark.parametrize("still", [nn.Module.eval, lambda module: module.requires_grad_(False)], ids=["eval", "frozen"])
+def test_a_frozen_or_eval_mode_module_stays_untouched(still):
+    pretrained, head = still(nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4))), nn.Conv2d(4, 2, 3)
+    before, head_before = copy.deepcopy(pretrained), head.weight.clone()
+    cf.fit(cf.load_data(IMAGES, VALUES), graph=[], encoder=nn.Sequential(pretrained, head), steps=3)
+    torch.testing.assert_close(pretrained.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert [x.training for x in pretrained.modules()] == [x.training for x in before.modules()]
+    assert not torch.equal(head.weight, head_before)
+
+
+@pytest.mark.parametrize(
+    ("method", "option"),
+    [
+        ("beta-vae", {"mechanism": "linear"}),
+        ("conditional-vae", {"networks": "natural"}),
+        ("causalvae-paper", {"mechanism": "nonlinear"}),
+        ("original", {"encoder": nn.Flatten()}),
+    ],
+)
+def test_an_option_that_a_method_would_ignore_is_an_error(method, option):
+    with pytest.raises(cf.InputError, match=f"would ignore the option {next(iter(option))}"):
+        cf.fit(cf.load_data(IMAGES, VALUES), method=method, **option)

@@ -17,10 +17,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cvae_fast as cf
+from cvae_fast.models.causal_vae import CausalVAE
 from cvae_fast.models.interface import Options
 from cvae_fast.models.methods import COMPARED
 from cvae_fast.train import loop
 from cvae_fast.train.batches import Batches
+from cvae_fast.train.optimisers import Optimisers
 from cvae_fast.train.step import Step
 from tests.samples import command
 
@@ -47,7 +49,7 @@ def test_the_run_folder(unbroken):
     assert [path.name for path in unbroken.parent.iterdir()] == ["unbroken"]
     losses = pd.read_csv(unbroken / "losses.csv", index_col="step")
     assert list(losses.index) == list(range(1, 151))
-    assert {"reconstruction", "kl_eps", "kl_z", "acyclicity", "label", "mask"} <= set(losses)
+    assert set(losses) == {"reconstruction", "gate_rate", "label", "kl_extra", "leakage", "consistency"}
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
@@ -147,25 +149,23 @@ def test_two_processes_match_one_with_the_doubled_batch(bars_folder, tmp_path):
     pd.testing.assert_frame_equal(one, two, rtol=5e-3, atol=5e-3)
 
 
-@pytest.mark.parametrize(
-    ("method", "networks"), [*((method, "scene") for method in COMPARED), ("causalvae", "natural")]
-)
-def test_a_mixed_precision_step_never_reads_a_value_on_the_host(bars_folder, method, networks):
+@pytest.mark.parametrize("method", [*COMPARED, "denoiser"])
+def test_a_mixed_precision_step_never_reads_a_value_on_the_host(bars_folder, method):
     class NoSync(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             assert not {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded} & set(func.tags), func
             assert func not in (torch.ops.aten.nonzero.default, torch.ops.aten.lift_fresh.default), func
             return func(*args, **(kwargs or {}))
 
-    data = cf.load_data(bars_folder)
-    model = COMPARED[method].for_data(
-        data, lambda _: nx.DiGraph({"cause": ["effect"], "effect": [], "other": []}), Options(networks=networks)
-    )
-    step = Step(model, model.recipe(1), mixed_precision=True)
-    inputs = Batches(data.train, 64, model.noise_size, 0, model.device)(0, 0.7)
-    first = step(*inputs)
-    with NoSync():
-        later = [step(*inputs) for _ in range(10)]
-    assert later[-1].sum() < first.sum()
-    # DistributedDataParallel stalls on a parameter that takes no part.
-    assert all(parameter.grad is not None for parameter in model.parameters())
+    data, graph = cf.load_data(bars_folder), nx.DiGraph({"cause": ["effect"], "effect": [], "other": []})
+    model = COMPARED.get(method, CausalVAE).for_data(data, lambda _: graph, Options())
+    recipe = model.editor.recipe(model, data.train, 1) if method == "denoiser" else model.recipe(1)
+    inputs = Batches(data.train, torch.arange(len(data.train)), recipe, 0, model.device)(0, 0.7)
+    for stage in recipe.stages:
+        step = Step(stage, Optimisers(recipe, model.device, distributed=False), mixed_precision=True)
+        first = step(*inputs)
+        with NoSync():
+            later = [step(*inputs) for _ in range(4)]
+        assert later[-1].sum() < first.sum()
+        # DistributedDataParallel stalls on a parameter that takes no part.
+        assert all(parameter.grad is not None for group in stage.groups for parameter in group["params"])

@@ -41,21 +41,32 @@ def class_means(columns: Columns, parents: Tensor, targets: Tensor, usable: Tens
 
 
 def class_surprise(
-    columns: Columns, effects: Tensor, parents: Tensor, usable: Tensor, mechanism: Mechanism, backend: str, seed: int
-) -> Tensor:
-    """`[F,N]`: −log p(each row's class | its parents), from a network that was fitted to the other half of the rows."""
+    columns: Columns,
+    blurred: Tensor,
+    effects: Tensor,
+    parents: Tensor,
+    usable: Tensor,
+    mechanism: Mechanism,
+    backend: str,
+    seed: int,
+) -> tuple[Tensor, Tensor]:
+    """`[F,N]`: −log p(each row's class | its parents), from a network that was fitted to the other half of the rows;
+    and the same with the parents' `blurred` values."""
     counts = (columns.classes.amax(1, keepdim=True) + 1).clamp(min=_MOST_GROUPS)
     groups = columns.classes * _MOST_GROUPS // counts
     targets, (families, rows), outputs = groups[effects], usable.shape, int(groups[effects].max()) + 1
     frequencies = torch.full((families, outputs), 0.5).scatter_add_(1, targets, usable)
     base = (frequencies / frequencies.sum(1, keepdim=True)).log()
     if not parents.shape[1]:
-        return -base.gather(1, targets)
+        return (-base.gather(1, targets),) * 2
     width = int(groups[parents].max()) + 1
-    codes = torch.where(
-        columns.categorical[:, None, None],
-        2.0 * one_hot(groups.clamp(max=width - 1), width),
-        columns.values[..., None] * (torch.arange(width) == 0),
+    plain_codes, blurred_codes = (
+        torch.where(
+            columns.categorical[:, None, None],
+            2.0 * one_hot(groups.clamp(max=width - 1), width),
+            values[..., None] * (torch.arange(width) == 0),
+        )
+        for values in (columns.values, blurred)
     )
     generator, halves = (
         torch.Generator().manual_seed(seed),
@@ -67,7 +78,7 @@ def class_surprise(
     )
     sides = [(halves == side).nonzero()[:, 0] for side in (0, 1)]
 
-    def surprise(batch: Tensor) -> Tensor:
+    def surprise(batch: Tensor, codes: Tensor) -> Tensor:
         """For rows `[2,B]`, one set for each half's network."""
         inputs = codes[parents[None, :, None], batch[:, None, :, None]].flatten(0, 1).flatten(2)[:, :, None]
         logits = regressions(torch.ones(2 * families, 1, 1), inputs).view(2, families, -1, outputs) + base[:, None]
@@ -76,9 +87,13 @@ def class_surprise(
     for step in range(_STEPS):
         batch = torch.stack([side[torch.randint(len(side), (_BATCH,), generator=generator)] for side in sides])
         optimiser.zero_grad()
-        (surprise(batch) * usable[:, batch].movedim(1, 0)).sum().backward()
+        (surprise(batch, plain_codes) * usable[:, batch].movedim(1, 0)).sum().backward()
         optimiser.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - step / _STEPS))
         optimiser.step()
-    with torch.no_grad():
-        both = torch.cat([surprise(part.expand(2, -1)) for part in torch.arange(rows).split(4 * _BATCH)], 2)
-    return torch.where(halves == 0, both[1], both[0])
+
+    @torch.no_grad()
+    def held_out(codes: Tensor) -> Tensor:
+        both = torch.cat([surprise(part.expand(2, -1), codes) for part in torch.arange(rows).split(4 * _BATCH)], 2)
+        return torch.where(halves == 0, both[1], both[0])
+
+    return held_out(plain_codes), held_out(blurred_codes)

@@ -139,10 +139,12 @@ class FamilyScorer:
         parents = torch.tensor([family.parents for family in families], dtype=torch.int64)
         usable = (columns.known[effects] & columns.known[parents].all(1)).float()
         counts = (usable @ self._row_counts).clamp(min=1)
-        surprise = class_surprise(columns, effects, parents, usable, self._mechanism, self._backend, self._seed)
-        fit = (surprise * usable) @ self._row_counts / counts
-        scores = (fit + self._cost(fit, counts[:, :1], parents.shape[1])).numpy()
-        return zip(scores, scores, fit[:, 0].numpy(), torch.zeros(len(fit)).numpy(), strict=True)
+        surprises = class_surprise(
+            columns, self._blurred_inputs, effects, parents, usable, self._mechanism, self._backend, self._seed
+        )
+        fit, direction = ((surprise * usable) @ self._row_counts / counts for surprise in surprises)
+        cost = self._cost(fit, counts[:, :1], parents.shape[1])
+        return zip(*(x.numpy() for x in (fit + cost, direction + cost, fit[:, 0], torch.zeros(len(fit)))), strict=True)
 
     def _cost(self, fit: Tensor, rows: Tensor, size: int) -> Tensor:
         """Of having `size` parents, and the scatter of refitting."""
