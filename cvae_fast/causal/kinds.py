@@ -160,9 +160,10 @@ def _variable_of(
         return Binary(name, levels), numbers
     if kind or words:
         return (Categorical if kind in (None, "categorical") else Ordered)(name, levels), numbers
-    rows, features = evidence()
-    if _neighbours_differ(places[rows], features, len(levels)):
-        return Categorical(name, levels), numbers
+    if distinct[0] >= -1:  # class codes go no lower
+        rows, features = evidence()
+        if _neighbours_differ(places[rows], features, len(levels)):
+            return Categorical(name, levels), numbers
     return (Ordered(name, levels) if len(levels) <= _MOST_ORDERED_LEVELS else Continuous(name)), numbers
 
 

@@ -1,7 +1,7 @@
 """The structural causal model: how each concept follows from its parents and its own noise, and the do-operation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import networkx as nx
@@ -17,11 +17,17 @@ from cvae_fast.layers import CausalLayer, MaskLayer
 @dataclass(frozen=True)
 class Settings:
     hidden: int = 32
-    steps: int = 2500
+    # Adam on batches finds the basin, and L-BFGS on all the rows its bottom. Each such pass replaces two steps.
+    # There are fewer where the rows are few, and would be fitted too closely, or where a pass is dear.
+    steps: int = 2700
     steps_without_edges: int = 300
+    most_passes: int = 750
+    rows_for_each_pass: int = 4
+    most_multiply_adds: float = 1e10
+    history: int = 50
     batch_size: int = 256
     learning_rate: float = 0.03
-    most_rows: int = 4096
+    most_rows: int = 8192
     quantiles: int = 257  # of each noise, for sampling
     least_variance: float = 1e-5  # of a standardised label's noise
     # The noise's spread is tabulated at these many predictions, from the lowest label to the highest. Each entry
@@ -114,23 +120,39 @@ class SCM(nn.Module):
         unknown, places = states.isnan(), self.coding.places
         usable = ~unknown & (unknown.float() @ self.causal.allowed.float() == 0)
         filled, levels = states.nan_to_num(), self.coding.levels_in(states)[..., None]
-        optimiser = torch.optim.Adam(self.parameters(), betas=(0.9, 0.98), fused=True)
         weights = [x for name, x in self.named_parameters() if name.endswith(("weight", "w1", "w2"))]
-        steps = settings.steps if self.causal.allowed.any() else settings.steps_without_edges
-        for step in range(steps):
-            optimiser.param_groups[0]["lr"] = settings.learning_rate * min(1, 1.3 * (1 - step / steps))
-            batch = torch.randint(len(states), (settings.batch_size,))
+
+        def loss(batch: Tensor | slice = slice(None)) -> Tensor:
             means, chances = self(filled[batch])
             shares = usable[batch] / usable[batch].sum(0).clamp(min=1)
             gaussian = 0.5 * (((means - filled[batch]).square() * shares).sum(0) + settings.least_variance).log()
             surprise = -(chances.gather(2, levels[batch])[..., 0] * shares[:, places]).sum(0)
             # A standard normal prior, which keeps a few labels from being fitted by a wild curve.
             prior = sum(x.square().sum() for x in weights) / (2 * len(states))
-            optimiser.zero_grad()
-            (gaussian.index_copy(0, places, surprise).sum() + prior).backward()
-            optimiser.step()
+            self.zero_grad()
+            (total := gaussian.index_copy(0, places, surprise).sum() + prior).backward()
+            return total.detach()
+
+        self._minimise(loss, len(states))
         self.zero_grad()
         self._record_noise(filled, usable & ~self.coding.discrete)
+
+    def _minimise(self, loss: Callable[..., Tensor], rows: int) -> None:
+        """`loss` takes some rows or by default all, and leaves its gradient in the parameters."""
+        settings, size = self.settings, sum(x.numel() for x in self.parameters())
+        affordable = int(settings.most_multiply_adds / (rows * size))
+        passes = min(settings.most_passes, rows // settings.rows_for_each_pass, affordable)
+        steps, passes = (
+            (settings.steps - 2 * passes, passes) if self.causal.allowed.any() else (settings.steps_without_edges, 0)
+        )
+        adam = torch.optim.Adam(self.parameters(), betas=(0.9, 0.98), fused=True)
+        for step in range(steps):
+            adam.param_groups[0]["lr"] = settings.learning_rate * min(1, 1.3 * (1 - step / steps))
+            loss(torch.randint(rows, (settings.batch_size,)))
+            adam.step()
+        if passes >= settings.history:
+            options = {"max_iter": passes, "max_eval": passes, "history_size": settings.history}
+            torch.optim.LBFGS(self.parameters(), line_search_fn="strong_wolfe", **options).step(loss)
 
     @torch.no_grad()
     def _record_noise(self, states: Tensor, usable: Tensor) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from cvae_fast.causal.variables import Binary, Categorical
 from cvae_fast.data.dataset import Split
 from cvae_fast.data.pixels import ImageShape, as_floats
 from cvae_fast.models.concepts import ConceptLatents
@@ -80,7 +81,7 @@ class Editor(nn.Module):
             residue = ((toned - toned_before).square() * (after - toned_before).square()).sum() / change.square().sum()
             miss = (coding.likeliest(model.outputs_of(model.decoder.edit(images, decoded, after))) - wanted)[:, i].abs()
             asked = (wanted - states)[:, i].abs()
-            if coding.discrete[i]:
+            if isinstance(model.variables[i], (Binary, Categorical)):
                 missed = (miss > 0).sum() > settings.subtle_failures * (asked > 0).sum()
             else:
                 missed = miss.sum() > settings.subtle_miss * asked.sum()
