@@ -53,10 +53,10 @@ class Editing:
     # A concept is subtle if its change is small beside what the decoder misses there, or is too often not read back.
     subtle_residue: float = 0.5
     subtle_miss: float = 0.5
-    subtle_failures: float = 0.05
+    subtle_failures: float = 0.1
     corrections: int = 2
     correction_gain: float = 0.7
-    corrected_miss: float = 0.1  # in standard deviations
+    corrected_miss: float = 0.075  # of the change that was asked for
     # The denoiser's training. With fewer pictures or steps it would do harm.
     denoiser_steps: float = 1.4  # times the model's
     fewest_rows: int = 500

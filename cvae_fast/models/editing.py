@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from cvae_fast.causal.scm import SCM
 from cvae_fast.causal.variables import Binary, Categorical
 from cvae_fast.data.dataset import Split
 from cvae_fast.data.pixels import ImageShape, as_floats
@@ -64,18 +65,16 @@ class Editor(nn.Module):
         return self.denoiser.edit(images, change, before.z, after.z, model.z, model.outputs_of)
 
     def survey(self, model: "CausalVAE", split: Split, steps: int) -> None:
-        """Gives each concept in turn another picture's value, and sees how the decoder's edit does."""
+        """Changes each concept in turn, and sees how the decoder's edit does."""
         settings, n = self._settings, len(self.subtle)
         count = min(_MOST_SURVEYED, max(_FEWEST_SURVEYED, _SURVEYED_PIXELS // (n * split.images[0].numel())))
-        pixels, labels = split.take(split.by_labels()[:count])
+        pixels, _ = split.take(split.by_labels()[:count])
         images, coding = as_floats(pixels.to(model.device)), model.scm.coding
         before, regions = model.infer(images), []
         states, decoded = coding.likeliest(before.z), model.decode(before)
-        own_errors = (states - coding.states_of(labels.to(model.device))).abs().nanmean(0)
         for i, only in enumerate(torch.eye(n, dtype=torch.bool, device=model.device)):
-            targets = 1 - states if model.z.binary[i] else states.roll(1, 0)
-            wanted = states.where(~only, targets)
-            after = model.decode(before._replace(z=model.z.set_to(before.z, wanted, only.expand_as(states), torch.inf)))
+            wanted = states.where(~only, 1 - states) if model.z.binary[i] else _redrawn(model.scm, states, only)
+            after = model.decode(before._replace(z=model.z.set_to(before.z, wanted, wanted != states, torch.inf)))
             toned, toned_before = retoned(images, decoded, after)
             change = (after - decoded).square()
             residue = ((toned - toned_before).square() * (after - toned_before).square()).sum() / change.square().sum()
@@ -88,7 +87,7 @@ class Editor(nn.Module):
             self.subtle[i] = self._config.pictured == "natural" or (
                 ~model.exact[i] & (missed | (residue > settings.subtle_residue))
             )
-            off = miss.mean() > (1.5 * own_errors[i]).clamp(min=settings.corrected_miss)
+            off = miss.sum() > settings.corrected_miss * asked.sum()
             self.corrected[i] = off & ~(missed | coding.discrete[i] | model.exact[i])
             regions.append(change.mean((0, 1)).sqrt())
         if (
@@ -110,3 +109,9 @@ class Editor(nn.Module):
         discrete = split.labels[:, (self.subtle & model.scm.coding.discrete).cpu()]
         steps = round(self._settings.denoiser_steps * steps)
         return self.denoiser.recipe(concepts, discrete, steps) if self.denoiser else None
+
+
+def _redrawn(scm: SCM, states: Tensor, only: Tensor) -> Tensor:
+    """With new noise for one concept. The result is like the training pictures, so the encoder is a fair judge."""
+    uniform = torch.rand(states.shape, generator=torch.Generator().manual_seed(0)).to(states.device)
+    return scm.intervene(states, only, scm.draw(uniform, ~only, states))
