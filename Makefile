@@ -1,6 +1,8 @@
 # Every target sets up what it needs, in .venv. gpu-check is the exception: it must work offline.
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests' models are too small to keep several threads busy.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NATIVE := $(shell find csrc -type f)
 
 .PHONY: demo test quick-test lint format bench gpu-check install
@@ -9,10 +11,10 @@ demo: install
 	$(BIN)/cvae-fast train pendulum
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick-test: install
-	$(BIN)/pytest -m "not emulation"
+	$(PYTEST) -m "not emulation"
 
 lint: install
 	$(BIN)/ruff check .

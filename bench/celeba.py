@@ -39,7 +39,11 @@ def sharpness(result: Tensor, given: Tensor) -> float:
 def measure(model: ConceptModel, split: Split, judge: Judge, count: int) -> dict[str, Tensor]:
     """Prints a table, and returns pictures. Each edit is made to pictures whose label is the other level."""
     rows, verdicts = dict[str, Tensor](), judge(split.images)
-    print("| set | seen | with no edit | on real pictures | least kept | sharpness |\n|---|--:|--:|--:|--:|--:|")
+    print(
+        "| set | seen | with no edit | on real pictures | others kept | least kept | sharpness |\n|---"
+        + "|--:" * 6
+        + "|"
+    )
     for i, name in enumerate(model.concepts):
         reached = nx.descendants(model.graph, name) | {name}
         others = [k for k, other in enumerate(model.concepts) if other not in reached]
@@ -49,7 +53,8 @@ def measure(model: ConceptModel, split: Split, judge: Judge, count: int) -> dict
             result = model.counterfactual(given, {name: level}).images
             after = judge(result)
             rates = [(x[:, i] == present).float().mean() for x in (after, before, verdicts[has])]
-            rates.append((after == before)[:, others].float().mean(0).min())
+            kept = (after == before)[:, others].float().mean(0)
+            rates += [kept.mean(), kept.min()]
             title = f"{name} = {('no', 'yes')[present]}"
             print(f"| {title} | {' | '.join(f'{x:.1%}' for x in rates)} | {sharpness(result, given):.2f} |", flush=True)
             rows |= {f"before {title}": given, title: result}

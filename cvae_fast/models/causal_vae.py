@@ -130,9 +130,8 @@ class CausalVAE(BackboneModel):
         super().finish(split, steps)
         (z, extra), labels = self.latents_of(split, Mixture.MOST_POINTS)
         self.extra_mixture.fit(extra)
-        self.z.calibrate(
-            z, self.scm.coding.states_of(labels), self.config.editing.typical_degree, self.config.editing.least_degree
-        )
+        editing = self.config.editing
+        self.z.calibrate(z, self.scm.coding.states_of(labels), editing.degree_quantiles, editing.least_degree)
         self.editor.survey(self, split, steps)
         self.config = replace(self.config, denoiser=self.editor.denoiser is not None)
         return self.editor.recipe(self, split, steps)

@@ -88,10 +88,11 @@ class ConceptLatents(nn.Module):
             errors = errors.index_copy(1, coding.places, -own.lerp(spread, smoothing * (real.sum(1) / 10).clamp(max=2)))
         return errors * ~states.isnan()
 
-    def calibrate(self, z: Tensor, states: Tensor, quantile: float, least: float) -> None:
+    def calibrate(self, z: Tensor, states: Tensor, quantiles: tuple[float, float], least: tuple[float, float]) -> None:
         for level, sign in enumerate((-1, 1)):
             degrees = (sign * z[..., 0]).where(states == level, torch.nan)
-            self.typical[:, level] = sign * degrees.nanquantile(quantile, 0).nan_to_num().clamp(min=least)
+            usual, high = degrees.nanquantile(z.new_tensor(quantiles), 0).nan_to_num()
+            self.typical[:, level] = sign * usual.maximum(high.clamp(*least))
 
     def _degrees(self, outputs: Tensor) -> Tensor:
         return _DEGREE_LIMIT * (outputs * (2 / _LOGIT_SCALE)).tanh()

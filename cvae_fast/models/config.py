@@ -46,12 +46,13 @@ class Objective:
 
 @dataclass(frozen=True)
 class Editing:
-    # A binary concept is set to this quantile of its level's degrees, and at least to `least_degree`.
-    typical_degree: float = 0.7
-    least_degree: float = 0.65
+    # A binary concept is set to the first quantile of its level's degrees. If the encoder is seldom sure of that
+    # level, it goes on towards the second, which is kept within `least_degree`.
+    degree_quantiles: tuple[float, float] = (0.55, 0.95)
+    least_degree: tuple[float, float] = (0.2, 0.65)
     sure_degree: float = 0.5  # one that is already further is left as it is
     # A concept is subtle if its change is small beside what the decoder misses there, or is too often not read back.
-    subtle_residue: float = 0.5
+    subtle_residue: float = 0.05
     subtle_miss: float = 0.5
     subtle_failures: float = 0.1
     corrections: int = 2
@@ -67,13 +68,12 @@ class Editing:
     noise_levels: tuple[float, float] = (6.0, 0.8)
     iterations: int = 8
     step_size: float = 0.7
-    guidance: float = 0.5
+    guidance: float = 0.35
     feedback: float = 1.5
-    memory: float = 1.0
     most_guidance: float = 6.0
-    residue_dropped: float = 0.5
+    residue_dropped: float = 0.36
     dropped_at: float = 0.1
-    reach: float = 0.2  # of the decoder's largest change; pixels with less stay as they are
+    reach: float = 0.22  # of the decoder's largest change; pixels with less stay as they are
 
 
 @dataclass(frozen=True)

@@ -109,9 +109,7 @@ class Diffusion(nn.Module):
         """A binary concept is pushed only towards its level: to its new degree, or to be fairly sure if it stays."""
         settings, side = self._settings, after.sign()
         goal = torch.where(before != after, after.abs(), after.abs().clamp(max=settings.sure_degree))
-        towards = (settings.memory * push * side + settings.feedback * (goal - seen * side)).clamp(
-            0, settings.most_guidance
-        )
+        towards = (push * side + settings.feedback * (goal - seen * side)).clamp(0, settings.most_guidance)
         others = (settings.feedback * (after - seen)).clamp(-settings.most_guidance, settings.most_guidance)
         return torch.where(z.binary[:, None], side * towards, others)
 
