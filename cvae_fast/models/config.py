@@ -48,8 +48,8 @@ class Objective:
 class Editing:
     # A binary concept is set to the first quantile of its level's degrees. If the encoder is seldom sure of that
     # level, it goes on towards the second, which is kept within `least_degree`.
-    degree_quantiles: tuple[float, float] = (0.55, 0.95)
-    least_degree: tuple[float, float] = (0.2, 0.65)
+    degree_quantiles: tuple[float, float] = (0.7, 0.97)
+    least_degree: tuple[float, float] = (0.4, 0.9)
     sure_degree: float = 0.5  # one that is already further is left as it is
     # A concept is subtle if its change is small beside what the decoder misses there, or is too often not read back.
     subtle_residue: float = 0.05
@@ -62,17 +62,21 @@ class Editing:
     denoiser_steps: float = 1.4  # times the model's
     fewest_rows: int = 500
     fewest_steps: int = 1000
-    log_noise: tuple[float, float] = (0.5, 0.8)  # mean and standard deviation
+    log_noise: tuple[float, float] = (0.8, 0.85)  # mean and standard deviation
+    levelling: tuple[float, float] = (0.4, 0.6)  # see ConceptLatents.on_levels
+    level_noise: float = 0.3  # on the binary concepts' levels
     focus: float = 0.7  # of its loss, on where the concepts show
     # Its use.
-    noise_levels: tuple[float, float] = (6.0, 0.8)
+    noise_levels: tuple[float, float] = (10.0, 1.0)
     iterations: int = 8
     step_size: float = 0.7
-    guidance: float = 0.35
+    guidance: float = 0.8
     feedback: float = 1.5
     most_guidance: float = 6.0
+    most_holding: float = 2.5  # the guidance for a concept that should stay
+    # A pixel that has moved by the first amount loses this fraction of its old detail, and by the second all of it.
+    dropped_at: tuple[float, float] = (0.1, 0.35)
     residue_dropped: float = 0.36
-    dropped_at: float = 0.1
     reach: float = 0.22  # of the decoder's largest change; pixels with less stay as they are
 
 

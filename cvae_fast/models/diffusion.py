@@ -20,6 +20,9 @@ class Diffusion(nn.Module):
     """Inversion-free editing, after FlowEdit (Kulikov et al., 2024). The given picture and the result get the same
     noise, at falling levels, and what the denoiser misses of the first is kept in the second. That is the abduction
     of the pixels' own noise. The denoiser sees the picture itself, so its changes land where the eyes and lips are.
+
+    It is told little more of a binary concept than its level. Large degrees are so closely correlated that it would
+    learn their small differences, and fail on a mixture that it has not seen.
     """
 
     average: Tensor
@@ -41,28 +44,31 @@ class Diffusion(nn.Module):
         self.average.copy_(average)
         self.contrast.copy_(contrast)
 
-    def recipe(self, concepts: Callable[[Tensor, Tensor | None], Tensor], discrete: Tensor, steps: int) -> Recipe:
-        """`concepts` gives the flat z of images with their labels. Rare levels in `discrete` are seen more often."""
-        budget, focus = self._budget, self._grid.cells(self.focus)
+    def recipe(self, z: ConceptLatents, read: Callable[[Tensor], Tensor], discrete: Tensor, steps: int) -> Recipe:
+        """`read` is the encoder. Rare levels in the labels `discrete` are seen more often."""
+        settings, budget, focus = self._settings, self._budget, self._grid.cells(self.focus)
+        sizes = [1, len(z.binary), focus.numel()]
 
         def terms(images: Tensor, labels: Tensor | None, noise: Tensor, progress: Tensor | None) -> dict[str, Tensor]:
+            of_level, of_concepts, of_pixels = noise.split(sizes, 1)
             with torch.no_grad():
-                z, clean = concepts(images, labels), self._cells(images)
-            mean, spread = self._settings.log_noise
-            level = (mean + spread * noise[:, 0]).exp()
-            noisy = torch.addcmul(clean, self._shaped(noise[:, 1:]), self.network.deviation_of(level))
-            errors = ((self.network(noisy, level, z) - clean).square() * focus).sum((1, 2, 3))
+                states = None if labels is None else z.coding.states_of(labels)
+                told, clean = z.on_levels(z.of(read(images), states), states, *settings.levelling), self._cells(images)
+                told = z.flat(told + (settings.level_noise * z.binary * of_concepts)[..., None])
+            level = (settings.log_noise[0] + settings.log_noise[1] * of_level[:, 0]).exp()
+            noisy = torch.addcmul(clean, self._shaped(of_pixels), self.network.deviation_of(level))
+            errors = ((self.network(noisy, level, told) - clean).square() * focus).sum((1, 2, 3))
             return {"denoising": mean_total(errors / level)}
 
         def error(images: Tensor) -> Tensor:
-            noise = torch.randn(len(images), 1 + focus.numel(), generator=torch.Generator().manual_seed(0))
+            noise = torch.randn(len(images), sum(sizes), generator=torch.Generator().manual_seed(0))
             return terms(as_floats(images.to(focus.device)), None, noise.to(focus.device), None)["denoising"]
 
         stages, ramps = [Stage(terms, self.network.parameter_groups())], (budget.warm_up, budget.decay)
         return Recipe(
             stages,
             steps,
-            1 + focus.numel(),
+            sum(sizes),
             budget.batch_size,
             budget.betas,
             ramps,
@@ -79,12 +85,16 @@ class Diffusion(nn.Module):
         z: ConceptLatents,
         read: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        """Starts from the decoder's `change`, and stays within its reach. As it goes, the encoder `read`s the result,
+        """Stays within the reach of the decoder's `change`. As it goes, the encoder `read`s the result,
         and guidance grows for each concept that is not yet where it should be, those that should stay included."""
         settings, grid, generator = self._settings, self._grid, torch.Generator().manual_seed(0)
         size = blurred(blurred(change.abs().mean(1, keepdim=True), 2 * grid.side + 1), grid.side + 1)
         reach = _soft_step(size / size.amax((2, 3), keepdim=True).clamp(min=1e-9) / settings.reach, 4)
-        source, result = self._cells(images), (images + reach * change).clamp(0, 1)
+        changed, binary = (before != after).any(2), z.binary[:, None]
+        # The decoder reads degrees, and on a mixture of them that it has not seen it is no place to start from.
+        start = reach * ~(changed & z.binary).any(1)[:, None, None, None]
+        source, result = self._cells(images), (images + start * change).clamp(0, 1)
+        was, wanted = (z.on_levels(x, None, *settings.levelling) for x in (before, after))
         push = settings.guidance * (after - before) * z.coding.discrete[:, None]
         for iteration, value in enumerate(np.geomspace(*settings.noise_levels, settings.iterations)):
             if iteration % 2 == 0:
@@ -95,12 +105,17 @@ class Diffusion(nn.Module):
                 push = self._steered(push, z.expected(read(result)), before, after, z)
             # Guidance extends a short step between real concepts: the network has never seen ones beyond them.
             strength, target = push.abs().amax((1, 2), keepdim=True).clamp(min=1e-3), self._cells(result) + noise
-            clean, nearby = (self.network(target, level, z.flat(x)) for x in (after, after - push / strength))
-            missed = grid.pictures(source - self.network(source + noise, level, z.flat(before)))
+            clean, nearby = (
+                self.network(target, level, z.flat(x)) for x in (wanted, wanted - (1 + binary) * push / strength)
+            )
+            missed = grid.pictures(source - self.network(source + noise, level, z.flat(was)))
             guided = grid.pictures(clean + strength[..., None] * (clean - nearby))
             # Where the picture has changed, its old detail would be a ghost.
             moved = blurred((result - images).abs().mean(1, keepdim=True), grid.side + 1)
-            kept = 1 - settings.residue_dropped * _soft_step(moved / settings.dropped_at, 2)
+            partly, wholly = (
+                _soft_step(moved / at, power) for at, power in zip(settings.dropped_at, (2, 4), strict=True)
+            )
+            kept = (1 - settings.residue_dropped * partly) * (1 - wholly)
             proposal = images.lerp(self.average + self.contrast * (guided + kept * missed), reach)
             result = result.lerp(proposal, settings.step_size).clamp(0, 1)
         return result
@@ -111,7 +126,8 @@ class Diffusion(nn.Module):
         goal = torch.where(before != after, after.abs(), after.abs().clamp(max=settings.sure_degree))
         towards = (push * side + settings.feedback * (goal - seen * side)).clamp(0, settings.most_guidance)
         others = (settings.feedback * (after - seen)).clamp(-settings.most_guidance, settings.most_guidance)
-        return torch.where(z.binary[:, None], side * towards, others)
+        held = torch.where(before != after, towards, towards.clamp(max=settings.most_holding))
+        return torch.where(z.binary[:, None], side * held, others)
 
     def _cells(self, images: Tensor) -> Tensor:
         return self._grid.cells((images - self.average) / self.contrast)

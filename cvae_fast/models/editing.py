@@ -102,13 +102,9 @@ class Editor(nn.Module):
             self.subtle.zero_()
 
     def recipe(self, model: "CausalVAE", split: Split, steps: int) -> Recipe | None:
-        def concepts(images: Tensor, labels: Tensor | None) -> Tensor:
-            states = None if labels is None else model.scm.coding.states_of(labels)
-            return model.z.flat(model.z.of(model.outputs_of(images), states))
-
         discrete = split.labels[:, (self.subtle & model.scm.coding.discrete).cpu()]
         steps = round(self._settings.denoiser_steps * steps)
-        return self.denoiser.recipe(concepts, discrete, steps) if self.denoiser else None
+        return self.denoiser.recipe(model.z, model.outputs_of, discrete, steps) if self.denoiser else None
 
 
 def _redrawn(scm: SCM, states: Tensor, only: Tensor) -> Tensor:
