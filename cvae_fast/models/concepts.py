@@ -57,7 +57,7 @@ class ConceptLatents(nn.Module):
         return torch.where(self.binary[:, None], self._degrees(outputs), codes)
 
     def on_levels(self, z: Tensor, states: Tensor | None, share: float, scale: float) -> Tensor:
-        """z with each degree within ±1: a `share` for its level, as in `states` if known, and the rest levelling off."""
+        """z with each degree within ±1: a `share` for its level, as in `states` if known, and the rest squashed."""
         signs = z[..., 0].sign() if states is None else (2 * states - 1).where(~states.isnan(), z[..., 0].sign())
         return torch.where(self.binary[:, None], (z / scale).tanh().lerp(signs[..., None], share), z)
 

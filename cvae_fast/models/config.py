@@ -48,8 +48,8 @@ class Objective:
 class Editing:
     # A binary concept is set to the first quantile of its level's degrees. If the encoder is seldom sure of that
     # level, it goes on towards the second, which is kept within `least_degree`.
-    degree_quantiles: tuple[float, float] = (0.7, 0.97)
-    least_degree: tuple[float, float] = (0.4, 0.9)
+    degree_quantiles: tuple[float, float] = (0.6, 0.95)
+    least_degree: tuple[float, float] = (0.3, 0.85)
     sure_degree: float = 0.5  # one that is already further is left as it is
     # A concept is subtle if its change is small beside what the decoder misses there, or is too often not read back.
     subtle_residue: float = 0.05
@@ -59,7 +59,8 @@ class Editing:
     correction_gain: float = 0.7
     corrected_miss: float = 0.075  # of the change that was asked for
     # The denoiser's training. With fewer pictures or steps it would do harm.
-    denoiser_steps: float = 1.4  # times the model's
+    denoiser_steps: tuple[float, float] = (1.4, 0.65)  # times the model's: for small pictures, and for others
+    small_picture: int = 32 * 32
     fewest_rows: int = 500
     fewest_steps: int = 1000
     log_noise: tuple[float, float] = (0.8, 0.85)  # mean and standard deviation

@@ -1,5 +1,6 @@
 """From a picture and its new concepts to the counterfactual picture."""
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -103,7 +104,9 @@ class Editor(nn.Module):
 
     def recipe(self, model: "CausalVAE", split: Split, steps: int) -> Recipe | None:
         discrete = split.labels[:, (self.subtle & model.scm.coding.discrete).cpu()]
-        steps = round(self._settings.denoiser_steps * steps)
+        steps = round(
+            self._settings.denoiser_steps[math.prod(model.image_shape[1:]) > self._settings.small_picture] * steps
+        )
         return self.denoiser.recipe(model.z, model.outputs_of, discrete, steps) if self.denoiser else None
 
 

@@ -15,8 +15,9 @@ import safetensors.torch
 import torch
 
 import cvae_fast as cf
+from cvae_fast.runs import format1
 from cvae_fast.runs.folder import FORMAT
-from tests.samples import draw_bars
+from tests.samples import draw_bars, write_bars
 
 FOLDER = Path(__file__).with_name("saved_runs")
 RUNS = [json.loads(line) for file in sorted(FOLDER.iterdir()) for line in file.read_text().splitlines()]
@@ -46,3 +47,10 @@ def test_a_released_run_gives_the_same_results(run, tmp_path):
 
 def test_the_current_format_has_such_runs():
     assert FORMAT in {run["config"]["format"] for run in RUNS}
+
+
+def test_a_run_of_format_1_is_scored_on_the_fifth_that_it_held_out(tmp_path):
+    data = cf.load_data(write_bars(tmp_path, 100))
+    digest = "d36cd4b51ce6e009103912a69836dbb64e61db9d4ae77cda89f5a8da4eed5ef5"  # what 0.1.0 saved for these files
+    assert len(set(format1.pictures_seen(data, digest))) == 80
+    assert format1.pictures_seen(cf.load_data(write_bars(tmp_path, 101)), digest) is None
