@@ -73,13 +73,14 @@ def run(step: Step, seconds: float) -> dict[str, Any]:
 def stages(device: str, scratch: Path, build: bool) -> list[tuple[float, list[Step]]]:
     """Each stage's time limit, and its steps, which run side by side. Timings have their stage to themselves."""
     real = device == "cuda"
+    threads = {"OMP_NUM_THREADS": "2" if real else "1"}  # on a busy machine, OpenMP's threads wait for each other
 
     def module(name: str, *arguments: object) -> list[str]:
         return [sys.executable, "-m", name, *map(str, arguments)]
 
     def contract(target: str, *selection: str, under: tuple[str, ...] = ()) -> Step:
         command = [*under, *_PYTEST, "tests/contract", *selection] + ([] if real else ["-k", "formula"])
-        environment = {"CVAE_FAST_TARGETS": target if real else "cpu-baseline", "OMP_NUM_THREADS": "2"}
+        environment = {"CVAE_FAST_TARGETS": target if real else "cpu-baseline"} | threads
         if under:  # so that each tensor is an allocation of its own, whose bounds the tool knows
             environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         return Step(" ".join([*under[:3], "contract", target, *selection]), command, environment, optional=bool(under))
@@ -101,7 +102,7 @@ def stages(device: str, scratch: Path, build: bool) -> list[tuple[float, list[St
     training = module(
         "cvae_fast", "train", "pendulum", "--device", device, "--out", run_folder, "--steps", 3000 if real else 5
     )
-    checks.append(Step("training", training, {"OMP_NUM_THREADS": "2"}, run_folder / "metrics.json"))
+    checks.append(Step("training", training, threads, run_folder / "metrics.json"))
     bench = module("bench", "--device", device, "--no-plot", "--out", operators, "--seconds", 130)
     bench += [] if real else ["--shape", "8,3,2,4", "--no-compile"]
     step_bench = module("bench.training_step", "--device", device, "--out", step_times, "--rounds", 9 if real else 2)

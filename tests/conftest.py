@@ -37,3 +37,8 @@ def bars_run(bars_folder, tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "bars"
     cvae_fast.fit(cvae_fast.load_data(bars_folder), out=run, steps=900)
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that the other workers share the rest."""
+    items.sort(key=lambda item: item.path.name != "test_emulation.py")

@@ -1,4 +1,4 @@
-"""A scene that the defaults were not tuned on: noisy mechanisms, overlapping objects, and an unlabelled sky."""
+"""A scene with noisy mechanisms, overlapping objects, and an unlabelled sky."""
 
 from typing import ClassVar
 

@@ -34,11 +34,20 @@ _COLUMNS = ("split", "partition")
 
 
 def keys_of(batch: Pixels) -> Keys:
-    """A hash of each picture `[C,H,W]`. A grey picture has the same one in any number of channels."""
+    """A hash of each picture `[C,H,W]`. It is the same for bytes as for those over 255, and for grey in any channels."""
     rows = np.ascontiguousarray(batch).reshape(len(batch), batch.shape[1], -1)
     grey = (rows[:, 1:] == rows[:, :1]).all((1, 2))
-    digests = [xxhash.xxh3_64_digest(row[0].data if flat else row.data) for row, flat in zip(rows, grey, strict=True)]
+    digests = [
+        xxhash.xxh3_64_digest(_plain(row[0] if flat else row).data) for row, flat in zip(rows, grey, strict=True)
+    ]
     return np.frombuffer(b"".join(digests), dtype="<i8")
+
+
+def _plain(picture: Pixels) -> Pixels:
+    if picture.dtype.kind != "f":
+        return picture
+    levels = (picture * 255).round().clip(0, 255)
+    return levels.astype(np.uint8) if np.abs(picture * 255 - levels).max() < 1e-4 else picture
 
 
 def by_content(keys: Keys) -> Parts:

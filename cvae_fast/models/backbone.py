@@ -24,7 +24,7 @@ from cvae_fast.nets.standard import StandardDecoder
 
 _CALIBRATION_PIXELS, _DETAIL_PIXELS = 1 << 24, 1 << 22
 _EXTRA, _EXTRA_FOR_OWN_DECODER = 64, 16
-_SMALL_PICTURE = 24 * 24  # up to this many pixels, the networks are half as wide
+_SMALL_PICTURE = 24 * 24  # up to this many pixels, the decoder and the denoiser are half as wide
 
 
 class BackboneModel(ConceptModel):

@@ -58,11 +58,12 @@ class Editing:
     corrections: int = 2
     correction_gain: float = 0.7
     corrected_miss: float = 0.075  # of the change that was asked for
-    # The denoiser's training. With fewer pictures or steps it would do harm.
-    denoiser_steps: tuple[float, float] = (1.4, 0.65)  # times the model's: for small pictures, and for others
-    small_picture: int = 32 * 32
+    # With fewer pictures or steps, corrections and the denoiser would do harm.
     fewest_rows: int = 500
     fewest_steps: int = 1000
+    # The denoiser's training.
+    denoiser_steps: tuple[float, float] = (1.4, 0.65)  # times the model's: for small pictures, and for others
+    small_picture: int = 32 * 32
     log_noise: tuple[float, float] = (0.8, 0.85)  # mean and standard deviation
     levelling: tuple[float, float] = (0.4, 0.6)  # see ConceptLatents.on_levels
     level_noise: float = 0.3  # on the binary concepts' levels

@@ -91,12 +91,9 @@ class Editor(nn.Module):
             off = miss.sum() > settings.corrected_miss * asked.sum()
             self.corrected[i] = off & ~(missed | coding.discrete[i] | model.exact[i])
             regions.append(change.mean((0, 1)).sqrt())
-        if (
-            self.denoiser
-            and self.subtle.any()
-            and len(split) >= settings.fewest_rows
-            and steps >= settings.fewest_steps
-        ):
+        trusted = len(split) >= settings.fewest_rows and steps >= settings.fewest_steps
+        self.corrected &= trusted
+        if self.denoiser and self.subtle.any() and trusted:
             self.denoiser.calibrate(model.encoder.average, model.encoder.contrast, torch.stack(regions)[self.subtle])
         else:
             self.denoiser = None

@@ -14,7 +14,7 @@ class Widths:
     denoiser: tuple[int, int, int] = (48, 80, 112)
 
 
-NARROW = Widths(16, 24, 48, 128, denoiser=(24, 40, 56))
+NARROW = Widths(32, 24, 48, 128, denoiser=(24, 40, 56))
 
 
 @dataclass(frozen=True)
