@@ -49,7 +49,7 @@ def picture(model: ConceptModel, scene: Scene, image: torch.Tensor, values: torc
             ),
             2,
         )
-        ours.append(Cell(model.counterfactual(image, {name: value}).images[0], f"set {name} = {value:g}"))
+        ours.append(Cell(model.counterfactual(image, {name: value}).images[0], f"{name} = {value:g}"))
         truths.append(Cell(scene.render(scene.counterfactual(values, {name: value}))[0], "the simulator's"))
     as_image(grid([ours, truths])).save(path, optimize=True)
 

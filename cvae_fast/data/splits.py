@@ -34,7 +34,7 @@ _COLUMNS = ("split", "partition")
 
 
 def keys_of(batch: Pixels) -> Keys:
-    """A hash of each picture `[C,H,W]`. It is the same for bytes as for those over 255, and for grey in any channels."""
+    """A hash of each picture `[C,H,W]`. It is the same for bytes as for those ÷ 255, and for grey in any channels."""
     rows = np.ascontiguousarray(batch).reshape(len(batch), batch.shape[1], -1)
     grey = (rows[:, 1:] == rows[:, :1]).all((1, 2))
     digests = [
