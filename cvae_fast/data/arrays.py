@@ -14,10 +14,10 @@ import pandas as pd
 
 from cvae_fast.data import idx, labels
 from cvae_fast.data.archive import Archive
-from cvae_fast.data.decoding import Source
 from cvae_fast.data.labels import Concepts, Sheet
 from cvae_fast.data.matching import Names
 from cvae_fast.data.pixels import Pixels, as_array, channels_first
+from cvae_fast.data.source import Source
 from cvae_fast.data.splits import WORDS, Part, Parts, part_named
 from cvae_fast.errors import InputError, listed, needing
 

@@ -11,10 +11,10 @@ from PIL import Image
 from cvae_fast.data import celeba, labels, splits
 from cvae_fast.data.archive import Archive
 from cvae_fast.data.arrays import read_npy
-from cvae_fast.data.decoding import Source
 from cvae_fast.data.labels import Sheet
 from cvae_fast.data.matching import Names
 from cvae_fast.data.pixels import Pixels, channels_first, opened
+from cvae_fast.data.source import Source
 from cvae_fast.data.splits import Part, Parts
 from cvae_fast.data.tables import OTHER_SHEETS, TEXT_SHEETS, parse_table, read_table
 from cvae_fast.errors import InputError, listed

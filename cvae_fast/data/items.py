@@ -11,9 +11,9 @@ import pandas as pd
 from PIL import Image
 from torch import Tensor
 
-from cvae_fast.data.decoding import Source
 from cvae_fast.data.pixels import SUFFIXES, Pixels, opened
 from cvae_fast.data.preparation import reading
+from cvae_fast.data.source import Source
 from cvae_fast.errors import InputError
 
 

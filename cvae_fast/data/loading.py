@@ -20,12 +20,13 @@ from cvae_fast.data import arrays, idx, splits
 from cvae_fast.data.archive import Archive
 from cvae_fast.data.cache import Entry
 from cvae_fast.data.dataset import Data, Split
-from cvae_fast.data.decoding import Size, Source, decode
+from cvae_fast.data.decoding import Size, decode
 from cvae_fast.data.folders import read_folder, sheets_in
 from cvae_fast.data.items import read_items
 from cvae_fast.data.labels import Concepts, Sheet, columns_of, in_order, joined, parts_of
 from cvae_fast.data.pixels import SUFFIXES, as_floats
 from cvae_fast.data.scenes import SCENES
+from cvae_fast.data.source import Source
 from cvae_fast.data.splits import Part, Parts
 from cvae_fast.data.tables import parse_table, read_table
 from cvae_fast.errors import InputError

@@ -36,11 +36,14 @@ _COLUMNS = ("split", "partition")
 def keys_of(batch: Pixels) -> Keys:
     """A hash of each picture `[C,H,W]`. It is the same for bytes as for those ÷ 255, and for grey in any channels."""
     rows = np.ascontiguousarray(batch).reshape(len(batch), batch.shape[1], -1)
-    grey = (rows[:, 1:] == rows[:, :1]).all((1, 2))
-    digests = [
-        xxhash.xxh3_64_digest(_plain(row[0] if flat else row).data) for row, flat in zip(rows, grey, strict=True)
-    ]
+    digests = [xxhash.xxh3_64_digest(_plain(row[0] if _is_grey(row) else row).data) for row in rows]
     return np.frombuffer(b"".join(digests), dtype="<i8")
+
+
+def _is_grey(planes: Pixels) -> bool:
+    """Comparing bytes stops at the first difference, and keeps the interpreter's lock."""
+    first = planes[0].tobytes()
+    return all(plane.tobytes() == first for plane in planes[1:])
 
 
 def _plain(picture: Pixels) -> Pixels:

@@ -58,7 +58,7 @@ class Editing:
     corrections: int = 2
     correction_gain: float = 0.7
     corrected_miss: float = 0.075  # of the change that was asked for
-    # With fewer pictures or steps, corrections and the denoiser would do harm.
+    # With fewer pictures or steps, corrections and the denoiser would do harm, so they must be asked for.
     fewest_rows: int = 500
     fewest_steps: int = 1000
     # The denoiser's training.

@@ -67,7 +67,10 @@ class Editor(nn.Module):
 
     def survey(self, model: "CausalVAE", split: Split, steps: int) -> None:
         """Changes each concept in turn, and sees how the decoder's edit does."""
-        settings, n = self._settings, len(self.subtle)
+        settings, n, asked_for = self._settings, len(self.subtle), self._config.pictured == "natural"
+        if not asked_for and (len(split) < settings.fewest_rows or steps < settings.fewest_steps):
+            self.denoiser = None
+            return
         count = min(_MOST_SURVEYED, max(_FEWEST_SURVEYED, _SURVEYED_PIXELS // (n * split.images[0].numel())))
         pixels, _ = split.take(split.by_labels()[:count])
         images, coding = as_floats(pixels.to(model.device)), model.scm.coding
@@ -85,15 +88,11 @@ class Editor(nn.Module):
                 missed = (miss > 0).sum() > settings.subtle_failures * (asked > 0).sum()
             else:
                 missed = miss.sum() > settings.subtle_miss * asked.sum()
-            self.subtle[i] = self._config.pictured == "natural" or (
-                ~model.exact[i] & (missed | (residue > settings.subtle_residue))
-            )
+            self.subtle[i] = asked_for or (~model.exact[i] & (missed | (residue > settings.subtle_residue)))
             off = miss.sum() > settings.corrected_miss * asked.sum()
             self.corrected[i] = off & ~(missed | coding.discrete[i] | model.exact[i])
             regions.append(change.mean((0, 1)).sqrt())
-        trusted = len(split) >= settings.fewest_rows and steps >= settings.fewest_steps
-        self.corrected &= trusted
-        if self.denoiser and self.subtle.any() and trusted:
+        if self.denoiser and self.subtle.any():
             self.denoiser.calibrate(model.encoder.average, model.encoder.contrast, torch.stack(regions)[self.subtle])
         else:
             self.denoiser = None

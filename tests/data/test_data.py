@@ -168,7 +168,7 @@ def test_a_large_set_is_cached_and_changed_files_are_noticed(folder, monkeypatch
     monkeypatch.setattr(decoding, "MOST_BYTES_IN_MEMORY", 0)
     assert_labels_match_pictures(cf.load_data(folder))
     with monkeypatch.context() as patch:
-        patch.setattr(decoding, "pixels_of", None)
+        patch.setattr(decoding, "batch_of", None)
         cached = cf.load_data(folder)
     cached.train.images[0] = 7
     cached.train.release()

@@ -43,6 +43,16 @@ def test_deep_pictures_are_scaled_from_the_sets_range(tmp_path, name):
             assert (as_bytes(data.preparation.batch_of(new)).int() - torch.tensor(GREY[0])).abs().max() <= 1
 
 
+@pytest.mark.parametrize("odd", ["colour", "deep"])
+def test_one_picture_that_the_first_look_misses_still_counts(tmp_path, odd):
+    pictures = [*GREY]
+    pictures[1] = np.stack([GREY[1], GREY[2], GREY[3]], 2) if odd == "colour" else DEEP["10 bits"][1]
+    table = written(tmp_path, pictures)  # the first look takes every second file
+    data = cf.load_data(tmp_path, table)
+    assert data.preparation.shape[0] == 3 if odd == "colour" else data.preparation.span == (0, 1023)
+    assert torch.equal(everything(data)[0], everything(cf.load_data(tmp_path, table, size=data.preparation))[0])
+
+
 def test_12_bit_colour_in_a_png(tmp_path):
     def chunk(kind, content):
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import cvae_fast as cf
-from cvae_fast.models.editing import Editor
 from cvae_fast.models.mixture import Mixture
 from cvae_fast.nets.decoder import retoned, with_own_detail
 from cvae_fast.nets.detail import DetailCode
@@ -84,9 +83,7 @@ def test_the_denoiser_edits_is_saved_and_resumes_with_the_same_bits(tmp_path, mo
             raise KeyboardInterrupt
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    survey = Editor.survey  # it would drop the denoiser of so short a run
-    monkeypatch.setattr(Editor, "survey", lambda editor, model, split, steps: survey(editor, model, split, 3000))
-    fields, brightness = clouds(900)
+    fields, brightness = clouds(400)
     dark = brightness < 0.65
     data = cf.load_data(fields * torch.where(dark, 0.5, 1), dark.flatten(1).float(), ["dark"])
     options = {"networks": "natural", "steps": 200}
