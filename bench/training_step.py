@@ -39,8 +39,7 @@ def ours(model: CausalVAE, batches: Batches) -> Call:
 
 
 def eager(model: CausalVAE, batches: Batches) -> Call:
-    """The reference operators, float32 and no graph."""
-    model.scm.causal.backend = model.scm.mask.backend = "reference"
+    """In float32, and with no graph."""
     recipe = model.recipe(0)
     step = Step(recipe.stages[-1], Optimisers(recipe, model.device, distributed=False), mixed_precision=False)
     return lambda: step(*batches(0, 0.7))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cvae_fast import graph, layers, metrics, ops, original
     from cvae_fast.causal.discovery import discover
+    from cvae_fast.causal.scm import SCM
     from cvae_fast.data.loading import load_data
     from cvae_fast.errors import InputError
     from cvae_fast.models.causal_vae import CausalVAE
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from cvae_fast.train import fit
 
 __all__ = [
+    "SCM",
     "CausalVAE",
     "InputError",
     "discover",
@@ -29,6 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "SCM": "causal.scm",
     "CausalVAE": "models.causal_vae",
     "InputError": "errors",
     "discover": "causal.discovery",

@@ -39,11 +39,27 @@ def write_json(content: Any, path: Path) -> None:
     write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", path)
 
 
-def check_replaceable(path: Path, signature: str) -> None:
+def save_tensors(tensors: dict[str, Any], path: Path, metadata: dict[str, str] | None = None) -> None:
+    import safetensors.torch  # and so torch, which the command line should not wait for
+
+    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
+    shared = len({x.untyped_storage().data_ptr() for x in tensors.values()}) < len(tensors)
+    dense = {name: x.detach().to("cpu", copy=shared).contiguous() for name, x in tensors.items()}
+    with replacing(path) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode
+        try:
+            safetensors.torch.save_file(dense, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"could not write {path}: {error}") from None
+        temporary.chmod(mode)  # safetensors makes its files private, whatever the umask
+
+
+def check_replaceable(path: Path, signature: str, action: str = "--out") -> None:
     """Refuses a file that holds something, unless it holds the `signature` that ours do."""
     if path.is_file() and path.stat().st_size and signature.encode() not in path.read_bytes():
         raise InputError(
-            f"--out would overwrite {path}, which cvae-fast did not write; remove it, or choose another name"
+            f"{action} would overwrite {path}, which cvae-fast did not write; remove it, or choose another name"
         )
 
 

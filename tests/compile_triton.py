@@ -9,7 +9,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -21,8 +20,6 @@ from triton.runtime.jit import JITFunction
 from bench import accuracy
 from bench.operators import cases
 from bench.operators.cases import PAPER, Shape
-from cvae_fast import ops
-from cvae_fast.ops.problem import OPERATORS
 from tests.emulation import pretend_cpu_is_gpu
 
 # Between them: each matrix tile and the tiled path, and both mixing tiles with both forms of w1.
@@ -58,10 +55,8 @@ def main(architecture):
     work = [(shape, torch.float32) for shape in (PAPER, PAPER._replace(paired=False), *VARIANTS)]
     work += [(shape, dtype) for shape in (PAPER, *VARIANTS) for dtype in (torch.bfloat16, torch.float16)]
     for shape, dtype in work:
-        for name in OPERATORS:
-            accuracy.outputs_and_gradients(
-                partial(getattr(ops, name), backend="triton"), cases.arguments(name, shape, dtype)
-            )
+        for name in cases.NAMES:
+            accuracy.outputs_and_gradients(cases.function(name, "triton"), cases.arguments(name, shape, dtype))
     report = []
     for kernel, first_shape in compiled.values():
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

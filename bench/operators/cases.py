@@ -2,12 +2,20 @@
 
 import math
 import random
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cvae_fast import ops
+from cvae_fast.ops import reference
 from cvae_fast.ops.problem import OPERATORS
+from cvae_fast.ops.reference import Parents
+
+STRUCTURAL = "structural_solve"
+NAMES = (*OPERATORS, STRUCTURAL)
 
 
 class Shape(NamedTuple):
@@ -27,6 +35,26 @@ class Shape(NamedTuple):
 PAPER = Shape(64, 4, 4, 32)
 
 
+def parents_for(n: int) -> Parents:
+    """Up to four for each concept, near and far. Every seventh has none."""
+    choices = [sorted({i - 1, i // 2, 2 * i // 3, i // 5}, reverse=True)[: 1 + i % 4] for i in range(n)]
+    return tuple(tuple(own) if i % 7 else () for i, own in enumerate(choices))
+
+
+def fixed_for(x: Tensor) -> Tensor:
+    """A fifth of the entries, and all of the third concept's."""
+    rows, concepts = (torch.arange(size, device=x.device) for size in x.shape[-3:-1])
+    return (((rows[:, None] + 2 * concepts) % 5 == 4) | (concepts == 2)).expand(x.shape[:-1])
+
+
+def function(operator: str, backend: str | None = None) -> Callable[..., Any]:
+    """Of what `arguments` gives. Without a backend it is the bare definition."""
+    own = partial(getattr(ops, operator), backend=backend) if backend else getattr(reference, operator)
+    if operator != STRUCTURAL:
+        return own
+    return lambda x, *weights: own(parents_for(x.shape[-2]), x, fixed_for(x), *weights)
+
+
 def arguments(
     operator: str, shape: Shape, dtype: torch.dtype = torch.float32, device: str = "cpu", seed: int = 0
 ) -> list[Tensor]:
@@ -42,10 +70,15 @@ def arguments(
         ((n, H, d_out), 1 / H**0.5),
         ((n, d_out), 0.5),
     ]
+    if operator == STRUCTURAL:
+        first = (sum(map(len, parents_for(n))), d, H), 0.5 / d**0.5
+        shapes_and_scales = [((B, n, d), 0.5), first, ((n, H), 0.5), ((n, H, d + 1), 0.7 / H**0.5), ((n, d + 1), 0.5)]
+    else:
+        shapes_and_scales = shapes_and_scales[: len(OPERATORS[operator].arguments)]
     leading = () if G is None else (G,)
     tensors = [
         torch.randn((*leading, *size), generator=generator).clamp_(-2, 2).mul_(scale)
-        for size, scale in shapes_and_scales[: len(OPERATORS[operator].arguments)]
+        for size, scale in shapes_and_scales
     ]
     return [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
 

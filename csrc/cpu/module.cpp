@@ -70,6 +70,8 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<CpuKernels>(module, "CpuKernels")
       .def("forward", run_on_cpu<Forward, &CpuKernels::forward>)
       .def("backward", run_on_cpu<Backward, &CpuKernels::backward>)
+      .def("sweep_forward", run_on_cpu<SweepForward, &CpuKernels::sweep_forward>)
+      .def("sweep_backward", run_on_cpu<SweepBackward, &CpuKernels::sweep_backward>)
       .def("wide_forward", run_wide<&CpuKernels::wide_forward>)
       .def("wide_backward", run_wide<&CpuKernels::wide_backward>)
       .def("wide_adam", run_wide_adam);

@@ -47,4 +47,24 @@ struct Backward {
   void *grad_A, *grad_x, *grad_w1, *grad_b1, *grad_w2, *grad_b2;  // without a solve, grad_x may be null
 };
 
+// The structural solve takes only a Problem's sizes and dtype, with d_out = d + 1.
+// Concept i's parents are sources[starts[i]] up to sources[starts[i + 1]], and come before it.
+struct Structure {
+  const Index *starts, *sources;
+};
+
+constexpr double kSpreadGain = 0.9;  // as in reference.py
+
+struct SweepForward {
+  Structure structure;
+  const void *x, *fixed, *w1, *b1, *w2, *b2;
+  void *z, *y;
+};
+
+struct SweepBackward {
+  Structure structure;
+  const void *x, *fixed, *w1, *b1, *w2, *z, *y, *grad_z, *grad_y;
+  void *grad_x, *grad_w1, *grad_b1, *grad_w2, *grad_b2;
+};
+
 }  // namespace cvae

@@ -44,6 +44,10 @@ def read_cells(column: "pd.Series[Any]", discrete: bool, trusted: bool, beside_c
     return cells
 
 
+def is_unknown(cell: object) -> bool:
+    return str(cell).strip().lower() in _UNKNOWN
+
+
 def is_text(cell: object) -> bool:
     """Whether it is known, and holds more than the marks of a number."""
     return isinstance(cell, str) and cell.lower() not in _UNKNOWN and not re.fullmatch(r"[-+−.,'’\s\deE]+", cell)

@@ -72,7 +72,7 @@ def _edge_mask(concepts: Sequence[str], edges: Edges) -> NDArray[np.bool_]:
     for edge in edges:
         if isinstance(edge, str) or len(edge) != 2:
             raise InputError(f"an edge is a pair (cause, effect), got {edge!r}")
-        mask[position_of(edge[0], concepts), position_of(edge[1], concepts)] = True
+        mask[position_of(str(edge[0]), concepts), position_of(str(edge[1]), concepts)] = True
     return mask
 
 

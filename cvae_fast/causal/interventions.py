@@ -8,20 +8,20 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cvae_fast.causal.variables import Variable
+from cvae_fast.causal.variables import Numbers, Variable
 from cvae_fast.errors import InputError, position_of
 
 Settings = Mapping[str, Any]
 
 
-def settings_table(do: Settings, variables: Sequence[Variable], count: int, partial: bool = False) -> Tensor:
-    """float64 `[count,n]` with the values to set, and NaN elsewhere. If `partial`, `do` may hold NaN too."""
-    table, names = np.full((count, len(variables)), np.nan), [variable.name for variable in variables]
+def settings_of(do: Settings, variables: Sequence[Variable], count: int, partial: bool = False) -> dict[int, Numbers]:
+    """The `count` values to set, under each concept's position. If `partial`, `do` may hold NaN too."""
+    settings, names = {}, [variable.name for variable in variables]
     for name, value in do.items():
-        variable = variables[column := position_of(name, names)]
+        variable = variables[column := position_of(str(name), names)]
         given = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else np.asarray(value)
         if given.size not in (1, count):
-            raise InputError(f"{name!r} needs one value or {count}, one for each image; got {given.size}")
+            raise InputError(f"{name!r} needs one value or {count}, one for each image or row; got {given.size}")
         given = given.flatten()
         if given.dtype.kind not in "biuf":
             given = np.array([np.nan if pd.isna(x) else variable.number_of(x) for x in given.tolist()])
@@ -29,6 +29,14 @@ def settings_table(do: Settings, variables: Sequence[Variable], count: int, part
         if np.isinf(numbers).any() or (np.isnan(numbers).any() and not partial):
             raise InputError(f"the value for {name!r} is not a finite number")
         numbers[~np.isnan(numbers)] = variable.settable(numbers[~np.isnan(numbers)])
+        settings[column] = numbers if len(numbers) == count else numbers.repeat(count)
+    return settings
+
+
+def settings_table(do: Settings, variables: Sequence[Variable], count: int, partial: bool = False) -> Tensor:
+    """float64 `[count,n]` with the values to set, and NaN elsewhere."""
+    table = np.full((count, len(variables)), np.nan)
+    for column, numbers in settings_of(do, variables, count, partial).items():
         table[:, column] = numbers
     return torch.from_numpy(table)
 

@@ -1,183 +1,197 @@
-"""The structural causal model: how each concept follows from its parents and its own noise, and the do-operation."""
+"""`SCM`: the structural causal model as users meet it, with DataFrames in and out."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple, Self
 
-import networkx as nx
+import numpy as np
+import pandas as pd
+import safetensors
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from cvae_fast.causal.coding import Coding
-from cvae_fast.causal.graph import Graph
-from cvae_fast.causal.variables import Discrete, Variable
-from cvae_fast.layers import CausalLayer, MaskLayer
+from cvae_fast.causal import discovery, effects
+from cvae_fast.causal.discovery.columns import check_columns
+from cvae_fast.causal.discovery.regression import Mechanism
+from cvae_fast.causal.fitting import fit_labels
+from cvae_fast.causal.frames import Frame, check_table
+from cvae_fast.causal.graph import Edges, Graph, Knowledge
+from cvae_fast.causal.interventions import Settings as Do
+from cvae_fast.causal.interventions import settings_of, table_of
+from cvae_fast.causal.kinds import Kinds, read_labels
+from cvae_fast.causal.mechanisms import Lines
+from cvae_fast.causal.settings import Settings
+from cvae_fast.causal.structure import StructuralModel
+from cvae_fast.causal.variables import Categorical, Level, Variable, from_record, levels_of
+from cvae_fast.errors import InputError, check_choice, check_seed, position_of
+from cvae_fast.files import check_replaceable, save_tensors
 
-
-@dataclass(frozen=True)
-class Settings:
-    hidden: int = 32
-    # Adam on batches finds the basin, and L-BFGS on all the rows its bottom. Each such pass replaces two steps.
-    # There are fewer where the rows are few, and would be fitted too closely, or where a pass is dear.
-    steps: int = 2700
-    steps_without_edges: int = 300
-    most_passes: int = 750
-    rows_for_each_pass: int = 4
-    most_multiply_adds: float = 1e10
-    history: int = 50
-    batch_size: int = 256
-    learning_rate: float = 0.03
-    most_rows: int = 8192
-    quantiles: int = 257  # of each noise, for sampling
-    least_variance: float = 1e-5  # of a standardised label's noise
-    # The noise's spread is tabulated at these many predictions, from the lowest label to the highest. Each entry
-    # also gets some rows of average spread. A smaller spread than the least is only the error of reading a concept.
-    knots: int = 9
-    average_rows: int = 20
-    least_spread: float = 0.05
+_FORMAT, _SIGNATURE = 1, "cvae-fast SCM"
 
 
-class _LinearMask(nn.Module):
-    backend = "auto"
+class Effect(NamedTuple):
+    """With its 95% interval."""
 
-    def __init__(self, n: int, width: int) -> None:
-        super().__init__()
-        self.w1, self.b2 = nn.Parameter(torch.eye(width).repeat(n, n, 1, 1)), nn.Parameter(torch.zeros(n, width))
-
-    def forward(self, A: Tensor, z: Tensor) -> Tensor:
-        with torch.autocast(z.device.type, enabled=False):
-            return torch.einsum("bjd,ijde->bie", z, A.T[..., None, None] * self.w1) + self.b2
+    estimate: float
+    low: float
+    high: float
 
 
-class SCM(nn.Module):
-    """On a DAG, a continuous zᵢ = gᵢ(A[:, i] ∘ z) + sᵢ(gᵢ)·εᵢ, where the spread sᵢ may shrink as it nears its limits.
-    For a discrete concept gᵢ gives its levels' logits, and its kind says how noise picks one.
+class SCM(StructuralModel):
+    """`SCM.fit` makes one from a table, and a CausalVAE has one as `model.scm`. docs/tables.md has the method."""
 
-    The methods take and give states `[B,n]`, as `Coding` defines them.
-    """
+    @classmethod
+    def fit(
+        cls,
+        table: pd.DataFrame,
+        graph: Edges | Graph | None = None,
+        seed: int = 0,
+        *,
+        require: Edges = (),
+        forbid: Edges = (),
+        tiers: Iterable[Iterable[str]] = (),
+        mechanism: Mechanism = "nonlinear",
+        kinds: Kinds | None = None,
+    ) -> Self:
+        """Every column is a concept, and an empty cell is unknown. Without a `graph`, it discovers one."""
+        check_table(table)
+        check_choice("mechanism", mechanism, Mechanism)
+        check_seed(seed)
+        labels = read_labels(table, kinds)
+        names = [variable.name for variable in labels.variables]
+        knowledge = Knowledge.of(names, require, forbid, tiers, graph)
+        if graph is None:
+            found = discovery.learn(labels, knowledge, mechanism, seed)
+        else:
+            check_columns(labels.values, names, allow_twins=True)
+            found = _graph_of(names, [(names[j], names[i], {}) for j, i in np.argwhere(knowledge.required)])
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            torch.default_generator.manual_seed(seed)
+            scm = cls(labels.variables, found, mechanism == "linear", Settings())
+            scm.coding.units.calibrate(values := torch.from_numpy(labels.values))
+            fit_labels(scm, values)
+        return scm
 
-    variance: Tensor  # [n]: of a continuous concept's noise, as a fraction of its own
-    spreads: Tensor
-    noise_quantiles: Tensor
+    @property
+    def variables(self) -> list[Variable]:
+        return self.coding.variables
 
-    def __init__(self, variables: Sequence[Variable], graph: Graph, linear: bool, settings: Settings) -> None:
-        super().__init__()
-        n, self.settings, self.coding = len(graph), settings, Coding(variables)
-        edges = torch.tensor([[graph.has_edge(cause, effect) for effect in graph] for cause in graph])
-        self.causal, width = CausalLayer(n, edges), self.coding.width
-        self.mask = _LinearMask(n, width) if linear else MaskLayer(n, width, settings.hidden)
-        self.level_logits = nn.Parameter(torch.zeros(self.coding.numbers.shape))
-        depths = {name: depth for depth, names in enumerate(nx.topological_generations(graph)) for name in names}
-        self._depths = [depths[name] for name in graph]
-        self.register_buffer("variance", torch.ones(n))
-        self.register_buffer("spreads", torch.ones(n, settings.knots))
-        self.register_buffer("noise_quantiles", torch.zeros(settings.quantiles, n))
+    @property
+    def concepts(self) -> list[str]:
+        return list(self.graph)
 
-    def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Each concept's mean given its parents `[B,n]`, and the discrete ones' log-probabilities `[B,k,levels]`."""
-        outputs = self.mask(self.causal.A, self.coding.codes_of(states))
-        return outputs[..., 0], (self.coding.logits_of(outputs) + self.level_logits).log_softmax(2)
+    @property
+    def levels(self) -> dict[str, list[Level]]:
+        return levels_of(self.variables)
 
-    def intervene(self, states: Tensor, chosen: Tensor, values: Tensor) -> Tensor:
-        """Sets the `chosen` concepts to `values`, and carries the change to their descendants with the noise
-        that `states` imply. A discrete one takes its most probable level."""
-        means, before = self(states)
-        noise, result = (states - means) / self._spread_at(means), torch.where(chosen, values, states)
-        levels = self.coding.levels_in(states)
-        for depth in range(1, max(self._depths) + 1):
-            means, after = self(result)
-            moved = means + noise * self._spread_at(means)
-            for k, i, variable in self._discrete():
-                moved[:, i] = result[:, i]
-                if self._depths[i] == depth:
-                    chances = (x[:, k, : len(variable.levels)].double().clamp(min=-25) for x in (before, after))
-                    moved[:, i] = variable.counterfactual(levels[:, k], *chances).argmax(1)
-            reached = (result != states).float() @ self.causal.allowed.float() > 0
-            result = torch.where(chosen, values, torch.where(reached, moved, states))
-        return result
+    def noise(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Each concept's ε, in its own units if it is continuous. It is NaN where it or a parent is unknown."""
+        frame = Frame(table, self.variables)
+        parts = (self.noise_in_units(self.coding.states_of(rows)).cpu() for _, rows in self._chunks(frame))
+        return frame.of_concepts(torch.cat([*parts]).numpy())
 
-    def draw(self, uniform: Tensor, chosen: Tensor, values: Tensor) -> Tensor:
-        """States from uniform numbers `[B,n]`, through the noise seen in the labels, with the `chosen` concepts set."""
-        place, coding = uniform * (len(self.noise_quantiles) - 1), self.coding
-        below = place.long().clamp(max=len(self.noise_quantiles) - 2)
-        noise = self.noise_quantiles.gather(0, below).lerp(self.noise_quantiles.gather(0, below + 1), place - below)
-        states, last = torch.zeros_like(uniform), coding.numbers.isfinite().sum(1) - 1
-        for _ in range(max(self._depths) + 1):
-            means, chances = self(states)
-            levels = (chances.exp().cumsum(2) < uniform[:, coding.places, None]).sum(2).minimum(last)
-            drawn = (means + self._spread_at(means) * noise).index_copy(1, coding.places, levels.float())
-            states = torch.where(chosen, values, drawn)
-        return states
+    def counterfactual(self, table: pd.DataFrame, do: Do) -> pd.DataFrame:
+        """The rows as they would be with the concepts in `do` set, each to one value or to one for each row.
+        An unknown cell stays unknown, and other columns stay as they are."""
+        frame = Frame(table, self.variables)
+        settings, shifts = settings_of(do, self.variables, len(table)), torch.empty(frame.numbers.shape)
+        chosen = torch.tensor([i in settings for i in range(len(self.variables))], device=self.rows.device)
+        for rows, labels in self._chunks(frame):
+            states = self.completed(self.coding.states_of(labels))
+            result = self.intervene(states, chosen[None], self._states_set(settings, rows, len(states)))
+            shifts[:, rows] = (result - states).T
+        changed, scales = dict(settings), self.coding.units.scale.tolist()
+        for i in self.descendants([*settings]) - settings.keys():
+            old, shift, variable = frame.numbers[i], shifts[i].numpy(), self.variables[i]
+            if variable.levels:
+                moved = (variable.positions(old) + shift.astype(np.intp)).clip(0, len(variable.levels) - 1)  # type: ignore[attr-defined]
+                changed[i] = np.where(np.isnan(old), old, variable.numbers[moved])
+            else:
+                changed[i] = old + np.float64(scales[i]) * shift
+        return frame.with_numbers(changed)
 
-    def fit_states(self, labels: Tensor) -> None:
-        """Maximises the likelihood of `labels` `[N,n]` over the graph's edges, from A = 0, and records the noise."""
-        settings, rows = self.settings, torch.randperm(len(labels))
-        self.coding.units.calibrate(labels)
-        states = self.coding.states_of(
-            labels[rows[labels[rows].isnan().sum(1).argsort(stable=True)][: settings.most_rows]]
-        )
-        states = states[~states.isnan().all(1)]
-        unknown, places = states.isnan(), self.coding.places
-        usable = ~unknown & (unknown.float() @ self.causal.allowed.float() == 0)
-        filled, levels = states.nan_to_num(), self.coding.levels_in(states)[..., None]
-        weights = [x for name, x in self.named_parameters() if name.endswith(("weight", "w1", "w2"))]
+    def sample(self, count: int, do: Do | None = None, seed: int | None = None) -> pd.DataFrame:
+        """New rows, from the distribution in which the concepts in `do` are set."""
+        if count < 0:
+            raise InputError(f"count must not be negative, got {count}")
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        settings, n = settings_of(do or {}, self.variables, count), len(self.variables)
+        chosen = torch.tensor([i in settings for i in range(n)], device=self.rows.device)
+        values = torch.empty(count, n, dtype=torch.float64)
+        for first in range(0, count, self.chunk_rows):
+            part = values[rows := slice(first, first + self.chunk_rows)]
+            uniform = torch.rand(part.shape, generator=generator).to(chosen.device)
+            part.copy_(self.coding.labels_of(self.draw(uniform, chosen, self._states_set(settings, rows, len(part)))))
+        for i, numbers in settings.items():
+            values[:, i] = torch.from_numpy(numbers)
+        return table_of(values, self.variables)
 
-        def loss(batch: Tensor | slice = slice(None)) -> Tensor:
-            means, chances = self(filled[batch])
-            shares = usable[batch] / usable[batch].sum(0).clamp(min=1)
-            gaussian = 0.5 * (((means - filled[batch]).square() * shares).sum(0) + settings.least_variance).log()
-            surprise = -(chances.gather(2, levels[batch])[..., 0] * shares[:, places]).sum(0)
-            # A standard normal prior, which keeps a few labels from being fitted by a wild curve.
-            prior = sum(x.square().sum() for x in weights) / (2 * len(states))
-            self.zero_grad()
-            (total := gaussian.index_copy(0, places, surprise).sum() + prior).backward()
-            return total.detach()
+    def effect(self, cause: str, outcome: str, start: Level, end: Level, seed: int = 0) -> Effect:
+        """The mean change in `outcome` when `cause` is set to `end` and not to `start`. For a binary outcome in
+        words or as 0 and 1, that is the change in the second level's probability."""
+        first, last = (position_of(str(name), self.concepts) for name in (cause, outcome))
+        if isinstance(self.variables[last], Categorical):
+            raise InputError(f"{outcome!r} is categorical, so it has no mean; compare two samples")
+        settings = [settings_of({cause: value}, self.variables, 1) for value in (start, end)]
+        if last not in self.descendants([first]):
+            return Effect(*[float(settings[1][first][0] - settings[0][first][0]) * (first == last)] * 3)
+        values = [self._states_set(each, slice(1), 1) for each in settings]
+        estimate, reach = effects.average_effect(self, first, last, values, torch.Generator().manual_seed(seed))
+        return Effect(estimate, estimate - reach, estimate + reach)
 
-        self._minimise(loss, len(states))
-        self.zero_grad()
-        self._record_noise(filled, usable & ~self.coding.discrete)
+    def save(self, path: str | Path) -> None:
+        """Writes one safetensors file, which holds none of the table's rows. It replaces only another such file."""
+        if (path := Path(path)).is_dir():
+            raise InputError(f"{path} is a folder; name a file, such as {path / 'scm.safetensors'}")
+        check_replaceable(path, _SIGNATURE, "saving")
+        record = {
+            "format": _FORMAT,
+            "variables": [variable.record() for variable in self.variables],
+            "edges": [*self.graph.edges(data=True)],
+            "linear": isinstance(self.mechanisms, Lines),
+            "settings": asdict(self.settings),
+        }
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_tensors(self.state_dict(), path, {_SIGNATURE: json.dumps(record)})
 
-    def _minimise(self, loss: Callable[..., Tensor], rows: int) -> None:
-        """`loss` takes some rows or by default all, and leaves its gradient in the parameters."""
-        settings, size = self.settings, sum(x.numel() for x in self.parameters())
-        affordable = int(settings.most_multiply_adds / (rows * size))
-        passes = min(settings.most_passes, rows // settings.rows_for_each_pass, affordable)
-        steps, passes = (
-            (settings.steps - 2 * passes, passes) if self.causal.allowed.any() else (settings.steps_without_edges, 0)
-        )
-        adam = torch.optim.Adam(self.parameters(), betas=(0.9, 0.98), fused=True)
-        for step in range(steps):
-            adam.param_groups[0]["lr"] = settings.learning_rate * min(1, 1.3 * (1 - step / steps))
-            loss(torch.randint(rows, (settings.batch_size,)))
-            adam.step()
-        if passes >= settings.history:
-            options = {"max_iter": passes, "max_eval": passes, "history_size": settings.history}
-            torch.optim.LBFGS(self.parameters(), line_search_fn="strong_wolfe", **options).step(loss)
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                record = json.loads(file.metadata()[_SIGNATURE])
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if record["format"] > _FORMAT:
+                raise ValueError(f"it has the newer format {record['format']}; upgrade cvae-fast")
+            variables = [*map(from_record, record["variables"])]
+            graph = _graph_of([variable.name for variable in variables], record["edges"])
+            scm = cls(variables, graph, record["linear"], Settings(**record["settings"]))
+            scm.load_state_dict(tensors)
+        except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+            raise InputError(f"{path} cannot be opened as an SCM: {' '.join(str(error).split())[:300]}") from None
+        return scm
 
-    @torch.no_grad()
-    def _record_noise(self, states: Tensor, usable: Tensor) -> None:
-        settings, means = self.settings, self(states)[0]
-        noise = (states - means).where(usable, math.nan)
-        self.variance.copy_(noise.square().nanmean(0).nan_to_num(1) + settings.least_variance)
-        nearness = self._nearness(means) * usable[..., None]
-        squares = (nearness * noise.nan_to_num().square()[..., None]).sum(0) + settings.average_rows * self.variance[
-            :, None
-        ]
-        self.spreads.copy_((squares / (nearness.sum(0) + settings.average_rows) + settings.least_spread**2).sqrt())
-        fractions = torch.linspace(0, 1, settings.quantiles)
-        self.noise_quantiles.copy_((noise / self._spread_at(means)).nanquantile(fractions, dim=0).nan_to_num())
+    def _chunks(self, frame: Frame) -> Iterator[tuple[slice, Tensor]]:
+        labels = torch.from_numpy(frame.numbers).T
+        for first in range(0, max(1, len(labels)), self.chunk_rows):
+            yield (rows := slice(first, first + self.chunk_rows)), labels[rows].to(self.rows.device)
 
-    def _discrete(self) -> list[tuple[int, int, Discrete]]:
-        """Each one's place among the discrete concepts, its place among all, and itself."""
-        own = [(i, variable) for i, variable in enumerate(self.coding.variables) if isinstance(variable, Discrete)]
-        return [(k, i, variable) for k, (i, variable) in enumerate(own)]
+    def _states_set(self, settings: dict[int, np.ndarray], rows: slice, count: int) -> Tensor:
+        """`[count,n]`, with zeros for the concepts that are not set."""
+        states, units = torch.zeros(count, len(self.variables)), self.coding.units
+        for i, numbers in settings.items():
+            own = (
+                self.discrete[i].positions(numbers[rows])
+                if i in self.discrete
+                else (numbers[rows] - units.centre[i].item()) / units.scale[i].item()
+            )
+            states[:, i] = torch.from_numpy(own)
+        return states.to(self.rows.device)
 
-    def _nearness(self, means: Tensor) -> Tensor:
-        """`[B,n,knots]`: the weights that interpolate between the knots."""
-        units, knots = self.coding.units, self.settings.knots
-        low, high = units.standardise(units.low), units.standardise(units.high)
-        place = ((means - low) / (high - low)).clamp(0, 1) * (knots - 1)
-        return (1 - (place[..., None] - torch.arange(knots, device=means.device)).abs()).clamp(min=0)
 
-    def _spread_at(self, means: Tensor) -> Tensor:
-        return (self._nearness(means) * self.spreads).sum(2)
+def _graph_of(names: list[str], edges: list[tuple[str, str, dict[str, object]]]) -> Graph:
+    graph = Graph()
+    graph.add_nodes_from(names)
+    graph.add_edges_from(map(tuple, edges))  # type: ignore[arg-type]
+    return graph

@@ -8,6 +8,7 @@ import networkx as nx
 import torch
 from torch import Tensor
 
+from cvae_fast.causal.fitting import fit_labels
 from cvae_fast.causal.scm import SCM
 from cvae_fast.causal.units import Units
 from cvae_fast.data.dataset import Data, Split
@@ -44,7 +45,7 @@ class CausalVAE(BackboneModel):
     @classmethod
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
         model = cls.calibrated(data, learn_graph(options.mechanism or "nonlinear"), options)
-        model.scm.fit_states(data.train.labels)
+        fit_labels(model.scm, data.train.labels)
         if cls.guards_effects:
             model._guard_effects()
         return model
@@ -52,7 +53,7 @@ class CausalVAE(BackboneModel):
     def _guard_effects(self) -> None:
         """A concept is dear to read as far as the others can stand in for it, as in a mechanism with little noise.
         Where a cause and its effect would both do, a patch shows the effect, so causes cost up to double."""
-        objective, variance, edges = self.config.objective, self.scm.variance, self.scm.causal.allowed
+        objective, variance, edges = self.config.objective, self.scm.variance, self.scm.edges
         determined, exact = 1 / (1 + variance / objective.little_noise), variance < objective.exact_noise
         redundancy = torch.maximum(determined, (edges * determined).amax(1)).clamp(min=objective.least_redundancy)
         layers = list(nx.topological_generations(self.graph.reverse()))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, is_dataclass
 from typing import Any, Literal, TypeVar, get_origin, get_type_hints
 
 from cvae_fast.causal.discovery.regression import Mechanism
-from cvae_fast.causal.scm import Settings
+from cvae_fast.causal.settings import Settings
 from cvae_fast.nets.settings import Networks
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 At the paper's sizes a registered operator's dispatch costs more than the kernel, so eager mode avoids it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,13 @@ from cvae_fast.ops.plan import Allocator, Plan, plan_for
 from cvae_fast.ops.problem import OPERATORS, Operator, describe
 
 
-def _differentiable_gradients(
-    operator: Operator, inputs: Sequence[Tensor], scale: float | None, grads: Sequence[Tensor]
+def differentiable_gradients(
+    definition: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Gradients that can be differentiated again, which the kernels' cannot: those of the definition."""
     # Views keep apart two arguments that are one tensor, or of which one was computed from the other.
     views = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-    found = torch.autograd.grad(operator.by_definition(views, scale), views, grads, create_graph=True)
+    found = torch.autograd.grad(definition(*views), views, grads, create_graph=True)
     return [grad if x.requires_grad else None for grad, x in zip(found, inputs, strict=True)]
 
 
@@ -36,7 +36,7 @@ class CausalKernel(torch.autograd.Function):
         plan = ctx.plan
         z, saved, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return None, *_differentiable_gradients(plan.operator, inputs, plan.scale, grads)
+            return None, *differentiable_gradients(lambda *x: plan.operator.by_definition(x, plan.scale), inputs, grads)
         return None, *plan.backward(inputs, z, saved, grads, ctx.needs_input_grad[1:])
 
 
@@ -97,7 +97,9 @@ def _register(operator: Operator) -> None:
     def backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
         z, saved, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return tuple(_differentiable_gradients(operator, inputs, ctx.options[0], grads[:outputs]))
+            return tuple(
+                differentiable_gradients(lambda *x: operator.by_definition(x, ctx.options[0]), inputs, grads[:outputs])
+            )
         return tuple(torch.ops.cvae_fast.backward(operator.name, inputs, z, saved, grads[:outputs], *ctx.options))
 
     name = f"cvae_fast::{operator.name}"

@@ -13,6 +13,7 @@ from torch import Tensor
 from cvae_fast import _cpu
 from cvae_fast.errors import InputError
 from cvae_fast.ops.problem import Problem
+from cvae_fast.ops.reference import SPREAD_GAIN
 
 NAMES = ("auto", "reference", "cpu", "triton", "cuda")
 GPU = "cuda"  # the device type that the GPU backends take
@@ -91,18 +92,42 @@ def cuda_takes(problem: Problem) -> bool:
 
 def prepare(problem: Problem) -> Kernels:
     backend = choose(problem) if problem.backend == "auto" else problem.backend
+    _check_runs(backend, problem, "A")
     if backend == "cpu":
-        return _cpu_kernels(problem)
+        return _on_cpu(problem, cpu_module().forward, cpu_module().backward)
+    return _on_device(problem.device, _triton_kernels(problem) if backend == "triton" else _cuda_kernels(problem))
+
+
+def prepare_sweep(problem: Problem) -> Kernels:
+    """The kernels of `structural_solve`."""
+    backend = problem.backend if problem.backend != "auto" else "triton" if problem.device.type == GPU else "cpu"
+    if backend == "cuda":
+        raise ValueError('structural_solve has no backend "cuda"; on a GPU it has "triton"')
+    _check_runs(backend, problem, "x")
+    if backend == "cpu":
+        return _on_cpu(problem, cpu_module().sweep_forward, cpu_module().sweep_backward)
+    from cvae_fast_kernels import Sizes, sweep
+
+    if problem.d > sweep.MOST_WIDTH:
+        raise ValueError(f'structural_solve: backend "triton" takes d up to {sweep.MOST_WIDTH}, got {problem.d}')
+    runs = (partial(run, Sizes(*_fields(problem)), SPREAD_GAIN) for run in (sweep.forward, sweep.backward))
+    return _on_device(problem.device, Kernels(*runs))
+
+
+def _check_runs(backend: str, problem: Problem, first: str) -> None:
+    """`first` names the argument whose device and dtype the others share."""
+    if backend == "cpu":
+        if problem.device.type != "cpu":
+            raise ValueError(f'backend "cpu" takes CPU tensors, but {first} is on {problem.device}')
+        return
     if backend not in ("triton", "cuda"):
         raise ValueError(f"the registered operators take the backends auto, cpu, triton and cuda, got {backend!r}")
     if why := obstacle(backend):
         raise RuntimeError(f'backend "{backend}" is unavailable: {why}')
     if problem.device.type != GPU and not (backend == "triton" and _interpreting()):
-        raise ValueError(f'backend "{backend}" takes CUDA tensors, but A is on {problem.device}')
+        raise ValueError(f'backend "{backend}" takes CUDA tensors, but {first} is on {problem.device}')
     if problem.dtype == torch.float64:
-        raise TypeError(f'backend "{backend}" takes float32, bfloat16 or float16, but A is float64')
-    kernels = _triton_kernels(problem) if backend == "triton" else _cuda_kernels(problem)
-    return Kernels(*(_on_device(problem.device, run) for run in kernels)) if problem.device.type == GPU else kernels
+        raise TypeError(f'backend "{backend}" takes float32, bfloat16 or float16, but {first} is float64')
 
 
 def _interpreting() -> bool:
@@ -120,12 +145,8 @@ def _native(module: Any, problem: Problem) -> Any:
     return module.Problem(*_fields(problem), problem.keeps_hidden, str(problem.dtype))
 
 
-def _cpu_kernels(problem: Problem) -> Kernels:
-    if problem.device.type != "cpu":
-        raise ValueError(f'backend "cpu" takes CPU tensors, but A is on {problem.device}')
-    kernels = cpu_module()
-    native = _native(_cpu, problem)
-    forward, backward, threads = kernels.forward, kernels.backward, torch.get_num_threads
+def _on_cpu(problem: Problem, forward: Callable[..., None], backward: Callable[..., None]) -> Kernels:
+    native, threads = _native(_cpu, problem), torch.get_num_threads
     return Kernels(
         lambda tensors: forward(native, tensors, threads()), lambda tensors: backward(native, tensors, threads())
     )
@@ -157,9 +178,9 @@ def _cuda_kernels(problem: Problem) -> Kernels:
     return Kernels(forward, backward)
 
 
-def _on_device(device: torch.device, run: Callable[[Tensors], None]) -> Callable[[Tensors], None]:
-    def guarded(tensors: Tensors) -> None:
+def _on_device(device: torch.device, kernels: Kernels) -> Kernels:
+    def guarded(run: Callable[[Tensors], None], tensors: Tensors) -> None:
         with torch.cuda.device(device.index):
             run(tensors)
 
-    return guarded
+    return Kernels(*(partial(guarded, run) for run in kernels)) if device.type == GPU else kernels

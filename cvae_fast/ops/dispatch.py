@@ -12,15 +12,27 @@ from torch.compiler import is_compiling
 from cvae_fast.ops import backends
 from cvae_fast.ops.autograd import apply_eagerly
 from cvae_fast.ops.plan import Plan, plan_for
-from cvae_fast.ops.problem import Operator, describe
+from cvae_fast.ops.problem import Operator, check_tensors, describe
 
-_layout_of = attrgetter("shape", "dtype", "device", "__class__")
+layout_of = attrgetter("shape", "dtype", "device", "__class__")
+
+
+def is_eager() -> bool:
+    return not (is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active())
+
+
+def is_transformed(name: str, backend: str) -> bool:
+    """Whether torch.func is at work, which only a reference supports."""
+    transformed = not is_compiling() and _are_functorch_transforms_active()
+    if transformed and backend != "auto":
+        raise RuntimeError(f'{name}: under torch.func, backend must be "auto" or "reference"')
+    return transformed
 
 
 def call(operator: Operator, inputs: tuple[Tensor, ...], scale: float | None, backend: str) -> tuple[Tensor, ...]:
-    if not (is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active()):
+    if is_eager():
         try:
-            plan = _eager_plan(operator, scale, backend, *map(_layout_of, inputs))
+            plan = _eager_plan(operator, scale, backend, *map(layout_of, inputs))
         except AttributeError:  # not a tensor, which the general path reports by name
             plan = None
         if plan is not None:
@@ -41,9 +53,7 @@ def _eager_plan(operator: Operator, scale: float | None, backend: str, *layouts:
 def _call_generally(
     operator: Operator, inputs: tuple[Tensor, ...], scale: float | None, backend: str
 ) -> tuple[Tensor, ...]:
-    for name, x in zip(operator.arguments, inputs, strict=True):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{operator.name}: {name} must be a tensor, got {type(x).__name__}")
+    check_tensors(operator.name, operator.arguments, inputs)
     A = inputs[0]
     mixed = any(x.dtype != A.dtype for x in inputs) and all(x.is_floating_point() for x in inputs)
     if mixed and torch.is_autocast_enabled(A.device.type):
@@ -52,10 +62,7 @@ def _call_generally(
         outputs = call(operator, tuple(x.to(widest) for x in inputs), scale, backend)
         return tuple(x.to(inputs[1].dtype if x.dim() > 1 else A.dtype) for x in outputs)
     describe(operator, inputs, scale, backend)
-    transformed = not is_compiling() and _are_functorch_transforms_active()
-    if backends.uses_reference(backend, A.device, A.dtype) or (transformed and backend == "auto"):
+    if backends.uses_reference(backend, A.device, A.dtype) or is_transformed(operator.name, backend):
         return operator.by_definition(inputs, scale)
-    if transformed:
-        raise RuntimeError(f'{operator.name}: under torch.func, backend must be "auto" or "reference"')
     results = getattr(torch.ops.cvae_fast, operator.name)(*inputs, scale=scale, backend=backend)
     return tuple(results[: operator.solve + operator.mix + operator.acyclicity])

@@ -24,12 +24,16 @@ class Operator:
     acyclicity: bool = False
 
     def by_definition(self, tensors: Sequence[Tensor], scale: float | None) -> tuple[Tensor, ...]:
-        """The reference's outputs, computed in float32 or better even under autocast."""
-        A = tensors[0]
-        widened = [tensor.to(compute_dtype(A.dtype)) for tensor in tensors]
-        with torch.autocast(A.device.type if A.device.type != "meta" else "cpu", enabled=False):
-            outputs = self.definition(*widened, scale) if self.acyclicity else self.definition(*widened)
-        return tuple(output.to(A.dtype) for output in (outputs if isinstance(outputs, tuple) else [outputs]))
+        return by_definition(lambda *wide: self.definition(*wide, *([scale] if self.acyclicity else [])), tensors)
+
+
+def by_definition(definition: Callable[..., Any], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """A reference's outputs, computed in float32 or better even under autocast."""
+    first = tensors[0]
+    widened = [tensor.to(compute_dtype(first.dtype)) for tensor in tensors]
+    with torch.autocast(first.device.type if first.device.type != "meta" else "cpu", enabled=False):
+        outputs = definition(*widened)
+    return tuple(output.to(first.dtype) for output in (outputs if isinstance(outputs, tuple) else [outputs]))
 
 
 _WEIGHTS = ("w1", "b1", "w2", "b2")
@@ -111,21 +115,37 @@ def describe(operator: Operator, arguments: Sequence[Layout | Tensor], scale: fl
     sizes["n or 1"] = n if paired else 1
     axes_of = (("B", "n", "d"), w1_axes, ("n", "H"), ("n", "H", "d_out"), ("n", "d_out"))
     for name, argument, own_axes in zip(operator.arguments[1:], arguments[1:], axes_of, strict=False):
-        if argument.dtype != A.dtype:
-            raise TypeError(f"{operator.name}: {name} must have A's dtype, {A.dtype}, got {argument.dtype}")
-        if argument.device != A.device:
-            raise ValueError(f"{operator.name}: {name} must be on A's device, {A.device}, got {argument.device}")
-        axes, shape = ("G",) * len(leading) + own_axes, argument.shape
-        found = dict(zip(axes, shape, strict=False))
-        if len(shape) != len(axes) or any(sizes.get(axis, size) != size for axis, size in found.items()):
-            known = ", ".join(f"{axis} = {sizes[axis]}" for axis in axes if axis in sizes and axis != "n or 1")
-            raise ValueError(
-                f"{operator.name}: {name} must have shape [{', '.join(axes)}] with {known}, got {list(shape)}"
-            )
-        if any(size == 0 for axis, size in found.items() if axis not in ("G", "B")):
-            raise ValueError(f"{operator.name}: only G and B may be 0, but {name} has shape {list(shape)}")
-        sizes.update(found)
+        check_like(operator.name, name, argument, ("A", A), ("G",) * len(leading) + own_axes, sizes)
     batch, d, hidden, d_out = (sizes.get(axis, 0) for axis in ("B", "d", "H", "d_out"))
     stages = operator.solve, operator.mix, operator.acyclicity
     c = 1 / n if scale is None else scale
     return Problem(*stages, leading, batch, n, d, hidden, d_out, paired, A.dtype, A.device, c, backend)
+
+
+def check_tensors(operator: str, names: Sequence[str], inputs: Sequence[object]) -> None:
+    for name, x in zip(names, inputs, strict=True):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{operator}: {name} must be a tensor, got {type(x).__name__}")
+
+
+def check_like(
+    operator: str,
+    name: str,
+    argument: Layout | Tensor,
+    first: tuple[str, Layout | Tensor],
+    axes: tuple[str, ...],
+    sizes: dict[str, int],
+) -> None:
+    """That it has the `first` argument's dtype and device, and the `sizes` so far, to which it adds its own."""
+    (other, like), shape = first, argument.shape
+    if argument.dtype != like.dtype:
+        raise TypeError(f"{operator}: {name} must have {other}'s dtype, {like.dtype}, got {argument.dtype}")
+    if argument.device != like.device:
+        raise ValueError(f"{operator}: {name} must be on {other}'s device, {like.device}, got {argument.device}")
+    found = dict(zip(axes, shape, strict=False))
+    if len(shape) != len(axes) or any(sizes.get(axis, size) != size for axis, size in found.items()):
+        known = ", ".join(f"{axis} = {sizes[axis]}" for axis in axes if axis in sizes and axis != "n or 1")
+        raise ValueError(f"{operator}: {name} must have shape [{', '.join(axes)}] with {known}, got {list(shape)}")
+    if any(size == 0 for axis, size in found.items() if axis not in ("G", "B", "E")):
+        raise ValueError(f"{operator}: only G and B may be 0, but {name} has shape {list(shape)}")
+    sizes.update(found)

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import elu
 
+Parents = tuple[tuple[int, ...], ...]
+SPREAD_GAIN = 0.9  # so a spread is at least a tenth, and abduction never divides by nearly nothing
+
 
 def causal_solve(A: Tensor, eps: Tensor) -> Tensor:
     identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)
@@ -41,3 +44,20 @@ def causal_block(
 ) -> tuple[Tensor, Tensor, Tensor]:
     z = causal_solve(A, eps)
     return z, masked_mix(A, z, w1, b1, w2, b2), acyclicity(A, scale)
+
+
+def spread_of(output: Tensor) -> Tensor:
+    return 1 + SPREAD_GAIN * elu(output)
+
+
+def structural_solve(
+    parents: Parents, x: Tensor, fixed: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor
+) -> tuple[Tensor, Tensor]:
+    z: list[Tensor] = []
+    y: list[Tensor] = []
+    concepts = x.unbind(-2), w1.split([len(own) for own in parents], -3), b1.unbind(-2), w2.unbind(-3), b2.unbind(-2)
+    for i, (given, first, first_bias, second, second_bias) in enumerate(zip(*concepts, strict=True)):
+        inputs = torch.cat([given[..., :0], *(z[j] for j in parents[i])], -1)
+        y.append(elu(inputs @ first.flatten(-3, -2) + first_bias.unsqueeze(-2)) @ second + second_bias.unsqueeze(-2))
+        z.append(torch.where(fixed[..., i, None], given, y[i][..., :-1] + spread_of(y[i][..., -1:]) * given))
+    return torch.stack(z, -2), torch.stack(y, -2)

@@ -8,13 +8,13 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from cvae_fast.causal import graph as graphs
 from cvae_fast.causal import variables
 from cvae_fast.data.preparation import Preparation
 from cvae_fast.errors import InputError
-from cvae_fast.files import CONFIG, METRICS, WEIGHTS, replacing, write_json
+from cvae_fast.files import CONFIG, METRICS, WEIGHTS, save_tensors, write_json
 from cvae_fast.models.interface import ConceptModel, Subject
 from cvae_fast.models.methods import METHODS
 from cvae_fast.runs import format1
@@ -22,20 +22,6 @@ from cvae_fast.runs.workspace import workspace_of
 
 FORMAT = 2
 _HISTORY, _SEEN = "graph.history", "pictures.seen"
-
-
-def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    shared = len({x.untyped_storage().data_ptr() for x in tensors.values()}) < len(tensors)
-    dense = {name: x.detach().to("cpu", copy=shared).contiguous() for name, x in tensors.items()}
-    with replacing(path) as temporary:
-        temporary.touch()
-        mode = temporary.stat().st_mode
-        try:
-            safetensors.torch.save_file(dense, temporary, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"could not write {path}: {error}") from None
-        temporary.chmod(mode)  # safetensors makes its files private, whatever the umask
 
 
 def save(model: ConceptModel, folder: Path) -> None:

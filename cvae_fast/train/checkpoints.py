@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cvae_fast.errors import InputError
-from cvae_fast.runs.folder import save_tensors
+from cvae_fast.files import save_tensors
 from cvae_fast.train.optimisers import Optimisers
 from cvae_fast.train.stopping import Stopping
 

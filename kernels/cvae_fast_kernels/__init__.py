@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from cvae_fast_kernels import acyclicity, mix, solve
+from cvae_fast_kernels import acyclicity, mix, solve, sweep
 from cvae_fast_kernels.common import Sizes, sum_parts
 from cvae_fast_kernels.products import along_concepts, outer_parts, outer_sums
 
-__all__ = ["Sizes", "backward", "forward"]
+__all__ = ["Sizes", "backward", "forward", "sweep"]
 
 
 def _matrices(p: Sizes, saved: Any) -> Any:

@@ -67,6 +67,13 @@ def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def elu(x: tl.tensor) -> tl.tensor:
+    # Near zero exp(x) - 1 cancels, so there the series is used.
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    return tl.where(x > 0, x, tl.where(x > -0.25, series, tl.exp(x) - 1))
+
+
+@triton.jit
 def _sum_parts(
     parts: tl.tensor,
     out: tl.tensor,

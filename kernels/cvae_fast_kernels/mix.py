@@ -11,18 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cvae_fast_kernels.common import Sizes, load_tile, parts_for, product, split, store_tile, sum_parts
+from cvae_fast_kernels.common import Sizes, elu, load_tile, parts_for, product, split, store_tile, sum_parts
 from cvae_fast_kernels.products import along_concepts, outer_sums
 
 _ROWS = 64  # samples in a tile
 _PAIR_BLOCK = 256
-
-
-@triton.jit
-def _elu(x: tl.tensor) -> tl.tensor:
-    # Near zero exp(x) - 1 cancels, so there the series is used.
-    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
-    return tl.where(x > 0, x, tl.where(x > -0.25, series, tl.exp(x) - 1))
 
 
 @triton.jit
@@ -55,7 +48,7 @@ def _hidden(
         k = first + tl.arange(0, K_TILE)
         inputs = load_tile(x, _input_rows(row, i, N, D, PAIRED), present, k, k < K)
         total += product(inputs, _first_layer(A, w1, graph, i, k, h, N, D, K, H, PAIRED))
-    return _elu(total + tl.load(b1 + (graph * N + i) * H + h, mask=h < H, other=0.0).to(tl.float32)[None, :])
+    return elu(total + tl.load(b1 + (graph * N + i) * H + h, mask=h < H, other=0.0).to(tl.float32)[None, :])
 
 
 @triton.jit

@@ -2,16 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from functools import partial
 
 import pytest
 import torch
 
 from bench import accuracy
 from bench.operators import cases
-from cvae_fast import _cpu, ops
+from cvae_fast import _cpu
 from cvae_fast.ops import backends
-from cvae_fast.ops.problem import OPERATORS
 from tests.emulation import forget_plans, pretend_cpu_is_gpu
 
 
@@ -22,11 +20,13 @@ class Target:
     isa: str = ""
 
     def operator(self, name):
-        return partial(getattr(ops, name), backend=self.backend)
+        return cases.function(name, self.backend)
 
     def arguments(self, name, shape, dtype=torch.float32, seed=0):
         if dtype == torch.float64 and self.backend in ("triton", "cuda"):
             pytest.skip("this backend leaves float64 to the reference")
+        if name == cases.STRUCTURAL and self.backend == "cuda":
+            pytest.skip("this backend leaves it to Triton")
         if shape.n > 32 and self.backend == "cuda":
             pytest.skip("this backend stops at n = 32")
         return cases.arguments(name, shape, dtype, self.device, seed)
@@ -35,7 +35,7 @@ class Target:
         """Compares outputs and gradients with the definition in float64."""
         found = accuracy.outputs_and_gradients(function or self.operator(name), inputs)
         assert {(x.dtype, x.device) for x in found} == {(inputs[0].dtype, inputs[0].device)}
-        expected = accuracy.outputs_and_gradients(OPERATORS[name].definition, accuracy.in_float64(inputs))
+        expected = accuracy.outputs_and_gradients(cases.function(name), accuracy.in_float64(inputs))
         accuracy.assert_close(found, expected, inputs[0].dtype)
 
 
@@ -68,6 +68,6 @@ def kernel_target(target):
     return target
 
 
-@pytest.fixture(params=OPERATORS)
+@pytest.fixture(params=cases.NAMES)
 def name(request):
     return request.param

@@ -5,7 +5,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from bench import accuracy
+from bench.operators import cases
 from bench.operators.cases import Shape
+from cvae_fast.ops import structural
 from cvae_fast.ops.problem import OPERATORS
 
 TINY = Shape(3, 3, 2, 3)
@@ -78,7 +80,11 @@ def test_autocast_mixes_float32_parameters_with_bf16_activations(target):
 @pytest.mark.parametrize("shape", BOTH_FORMS, ids=str)
 def test_opcheck(kernel_target, name, shape):
     inputs = [x.detach().mT.contiguous().mT.requires_grad_() for x in kernel_target.arguments(name, shape)]
-    results = torch.library.opcheck(getattr(torch.ops.cvae_fast, name), inputs, {"backend": kernel_target.backend})
+    options = {"backend": kernel_target.backend}
+    if name == cases.STRUCTURAL:
+        inputs.insert(1, cases.fixed_for(inputs[0]))
+        options = structural.registered_options(cases.parents_for(shape.n), **options)
+    results = torch.library.opcheck(getattr(torch.ops.cvae_fast, name), inputs, options)
     assert set(results.values()) == {"SUCCESS"}
 
 

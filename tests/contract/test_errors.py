@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from bench.operators import cases
 from bench.operators.cases import Shape
+from cvae_fast import ops
 
 NAMES = ("A", "eps", "w1", "b1", "w2", "b2")
 
@@ -53,3 +55,24 @@ def test_an_empty_width(target):
 def test_a_tensor_as_scale(target):
     with pytest.raises(TypeError, match="scale must be a number or None"):
         target.operator("acyclicity")(torch.zeros(2, 2, device=target.device), torch.tensor(1.0))
+
+
+@pytest.mark.parametrize(
+    ("position", "change", "message"),
+    [
+        (0, lambda _: [[], [1], [0]], r"parents\[1\] must be different concepts before 1"),
+        (0, lambda _: [[], [], [0, 0]], r"parents\[2\] must be different"),
+        (0, lambda parents: parents[:2], r"x must have shape \[B, n, d\] with n = 2"),
+        (2, torch.Tensor.float, "fixed must be bool"),
+        (2, lambda fixed: fixed[:1], r"fixed must have shape \[B, n\] with B = 5"),
+        (3, lambda w1: w1[:1], r"w1 must have shape \[E, d, H\] with E = 3"),
+        (5, lambda w2: w2[..., :2], r"w2 must have shape .* d \+ 1 = 3"),
+        (6, torch.Tensor.double, "b2 must have x's dtype"),
+    ],
+)
+def test_the_structural_solves_arguments(target, position, change, message):
+    x, *weights = target.arguments(cases.STRUCTURAL, Shape(5, 3, 2, 4))
+    inputs = [cases.parents_for(3), x, cases.fixed_for(x), *weights]
+    inputs[position] = change(inputs[position])
+    with pytest.raises((TypeError, ValueError), match=message):
+        ops.structural_solve(*inputs, backend=target.backend)

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from bench import accuracy
-from bench.operators.cases import PAPER, Shape
+from bench.operators import cases
+from bench.operators.cases import PAPER, STRUCTURAL, Shape
+from cvae_fast import ops
 
 SMALL_SHAPES = [
     PAPER,
@@ -69,15 +71,16 @@ def test_other_dtypes(target, name, shape, dtype):
 @pytest.mark.large
 @pytest.mark.parametrize("threads", [1, 3, 7])
 @pytest.mark.parametrize("shape", LARGE_SHAPES[:5], ids=str)
-def test_thread_counts(kernel_target, shape, threads):
-    inputs, before = kernel_target.arguments("causal_block", shape), torch.get_num_threads()
+@pytest.mark.parametrize("name", ["causal_block", STRUCTURAL])
+def test_thread_counts(kernel_target, name, shape, threads):
+    inputs, before = kernel_target.arguments(name, shape), torch.get_num_threads()
 
     def with_threads(*tensors):
         torch.set_num_threads(threads)
-        return kernel_target.operator("causal_block")(*tensors)
+        return kernel_target.operator(name)(*tensors)
 
     try:
-        kernel_target.check("causal_block", inputs, with_threads)
+        kernel_target.check(name, inputs, with_threads)
     finally:
         torch.set_num_threads(before)
 
@@ -87,6 +90,30 @@ def test_mixing_follows_its_formula(target):
     hidden = [torch.nn.functional.elu(sum(A[j, i] * z[:, j] @ w1[i, j] for j in range(3)) + b1[i]) for i in range(3)]
     expected = torch.stack([hidden[i] @ w2[i] + b2[i] for i in range(3)], dim=1)
     torch.testing.assert_close(target.operator("masked_mix")(A, z, w1, b1, w2, b2), expected)
+
+
+def test_the_structural_solve_is_a_fixed_point_of_mixing(target):
+    x, w1, b1, w2, b2 = (each.detach() for each in target.arguments(STRUCTURAL, Shape(150, 9, 2, 4)))
+    w2[..., -1], b2[..., -1] = 0, 0  # a spread of one
+    z, y = target.operator(STRUCTURAL)(x, w1, b1, w2, b2)
+    effects, causes = zip(*((i, j) for i, own in enumerate(cases.parents_for(9)) for j in own), strict=True)
+    A, paired = x.new_zeros(9, 9), x.new_ones(9, 9, 2, 4)
+    A[causes, effects], paired[effects, causes] = 1, w1
+    mixed = ops.masked_mix(A, z, paired, b1, w2, b2, backend="reference")
+    accuracy.assert_close([y, z], [mixed, x + mixed[..., :-1] * ~cases.fixed_for(x)[..., None]], torch.float32)
+
+
+def test_many_tiles_and_parents_in_the_structural_solve(target):
+    x, w1, *weights = target.arguments(STRUCTURAL, Shape(300, 8, 3, 5))
+    parents = [range(i) for i in range(8)]
+    inputs, fixed = [x, w1.detach().repeat(3, 1, 1)[:28].requires_grad_(), *weights], cases.fixed_for(x)
+    found, expected = (
+        accuracy.outputs_and_gradients(
+            lambda x, *w, b=backend: ops.structural_solve(parents, x, fixed, *w, backend=b), own
+        )
+        for backend, own in ((target.backend, inputs), ("reference", accuracy.in_float64(inputs)))
+    )
+    accuracy.assert_close(found, expected, torch.float32)
 
 
 @pytest.mark.parametrize("n", [1, 2, 3, 6, 12])

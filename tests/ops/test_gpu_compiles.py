@@ -25,7 +25,7 @@ def test_triton():
 
     with ThreadPoolExecutor(len(ARCHITECTURES)) as pool:
         for report in pool.map(report_for, ARCHITECTURES):
-            assert len({kernel["name"] for kernel in report}) == 12
+            assert len({kernel["name"] for kernel in report}) == 14
             assert [kernel for kernel in report if kernel["paper"] and kernel["stack"]] == []
             assert max(kernel["shared"] for kernel in report) <= LEAST_SHARED_MEMORY
 

@@ -15,6 +15,7 @@ from cvae_fast.causal.discovery.families import Family, FamilyScorer
 from cvae_fast.causal.discovery.orders import Integers, Mask, OrderSearch
 from cvae_fast.causal.discovery.regression import Mechanism
 from cvae_fast.causal.discovery.relaxation import relax
+from cvae_fast.causal.frames import check_table
 from cvae_fast.causal.graph import Edges, Graph, Knowledge, from_records
 from cvae_fast.causal.kinds import Kinds, Labels, read_labels
 from cvae_fast.causal.variables import Categorical
@@ -44,8 +45,7 @@ def discover(
     Edges carry `weight` (−1..1), `confidence`, `reverse_confidence` and `uncertain`. `graph.graph["history"]`
     holds |A| during training, `[snapshots,n,n]`.
     """
-    if not isinstance(table, pd.DataFrame):
-        raise TypeError(f"table must be a pandas DataFrame, got {type(table).__name__}")
+    check_table(table)
     check_choice("mechanism", mechanism, Mechanism)
     check_seed(seed)
     labels = read_labels(table, kinds)

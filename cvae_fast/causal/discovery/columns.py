@@ -21,7 +21,7 @@ _MOST_ROWS = 4096
 _HEAVY_TAILED = 0.85  # correlation with its own normal scores; an exponential has 0.9, a log-normal 0.76
 
 
-def check_columns(values: NDArray[np.float64], names: Sequence[str]) -> None:
+def check_columns(values: NDArray[np.float64], names: Sequence[str], allow_twins: bool = False) -> None:
     """Raises one error for all the columns of `values` `[N,n]` that nothing can be learned from."""
     if not 0 < len(names) <= MOST_COLUMNS:
         raise InputError(f"there must be 1 to {MOST_COLUMNS} concepts, got {len(names)}")
@@ -35,7 +35,7 @@ def check_columns(values: NDArray[np.float64], names: Sequence[str]) -> None:
             problems.append(f"{name!r} holds an infinite value")
         elif known.min() == known.max():
             problems.append(f"{name!r} is constant")
-        else:
+        elif not allow_twins:
             # Ranks would also match a rising function of the column, which is a legitimate effect.
             shape = np.nan_to_num((column - known.mean()) / known.std(), nan=np.pi)
             if (twin := seen.setdefault(hashlib.sha1((shape.round(7) + 0).tobytes()).digest(), name)) != name:
