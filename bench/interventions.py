@@ -26,14 +26,25 @@ SCENES: dict[str, Scene] = {**BUILT_IN, "garden": Garden(), "studio": Studio()}
 
 
 def scene_data(scene: Scene, labelled: float) -> tuple[Data, torch.Tensor]:
-    """The data, with labels on that fraction of its training pictures; and all of the held-out pictures' values."""
+    """The data, with labels on that fraction or number of training pictures; and the held-out ones' values."""
     values = scene.values()
     held_out, count = scene.held_out(len(values)), getattr(scene, "labelled", None)
     table = pd.DataFrame(values[:, :count], columns=list(scene.concepts[:count]))
-    table[~held_out & (np.random.default_rng(0).random(len(values)) >= labelled)] = np.nan
+    training = np.random.default_rng(0).permutation(np.flatnonzero(~held_out))
+    table.iloc[training[round(labelled if labelled > 1 else labelled * len(training)) :]] = np.nan
     kinds = dict.fromkeys(scene.concepts, "continuous") if count is None else None
     data = cf.load_data(scene.render(values), table.assign(split=np.where(held_out, "test", "train")), kinds=kinds)
     return data, torch.from_numpy(values[held_out])
+
+
+def error_ratios(model: ConceptModel, scene: Scene, images: torch.Tensor, values: torch.Tensor) -> dict[str, float]:
+    """New values span those of the held-out pictures, however few labels the model had."""
+    ratios, rng = {}, np.random.default_rng(0)
+    for variable, column in zip(model.variables, values.T, strict=False):
+        do = {variable.name: variable.random(column.min().item(), column.max().item(), len(images), rng)}
+        result = model.counterfactual(images, do).images
+        ratios[variable.name] = against_simulator(result, scene, as_floats(images), values, do)
+    return ratios
 
 
 def picture(model: ConceptModel, scene: Scene, image: torch.Tensor, values: torch.Tensor, path: Path) -> None:
@@ -57,7 +68,8 @@ def picture(model: ConceptModel, scene: Scene, image: torch.Tensor, values: torc
 def main(
     name: Annotated[str, Argument(help="pendulum, flow, garden or studio.")],
     seed: Annotated[list[int] | None, Option(help="Repeatable; by default 0, 1 and 2.")] = None,
-    labelled: Annotated[float, Option(help="The fraction of training images that keep their labels.")] = 1.0,
+    labelled: Annotated[float, Option(help="The fraction or number of training images that keep their labels.")] = 1.0,
+    steps: int | None = None,
     runs: Runs = Path("runs"),
     grid_file: Annotated[Path | None, Option("--picture", help="Draw an example beside the truth.")] = None,
 ) -> None:
@@ -67,16 +79,9 @@ def main(
     images, values = Split(data.test.images, truth).sample(512)
     readings = []
     for each in seed or range(3):
-        run = runs / (f"{name}-{each}" if labelled == 1 else f"{name}-{labelled:g}-{each}")
-        model = trained(data, each, run)
-        scores, rng = cf.evaluate(model, data), np.random.default_rng(0)
-        ratios = {}
-        for variable, low, high in zip(
-            model.variables, model.units.low.tolist(), model.units.high.tolist(), strict=True
-        ):
-            do = {variable.name: variable.random(low, high, len(images), rng)}
-            result = model.counterfactual(images, do).images
-            ratios[variable.name] = against_simulator(result, scene, as_floats(images), values, do)
+        model = trained(data, each, runs / f"{name}-{labelled:g}-{steps or 'default'}-{each}", steps=steps)
+        scores = cf.evaluate(model, data)
+        ratios = error_ratios(model, scene, images, values)
         with torch.no_grad():
             alone = cf.metrics.psnr(model.decode(model.infer(as_floats(images))), as_floats(images))
         print(
@@ -86,6 +91,9 @@ def main(
             ", ".join(f"{concept} {ratio:.3f}" for concept, ratio in ratios.items()),
             flush=True,
         )
+        if model.takes_prior_knowledge:
+            dependence = torch.corrcoef(model.noise(data.test.images).T).fill_diagonal_(0).abs().max()
+            print(f"largest correlation between parts of the noise: {dependence:.3f}")
         readings.append(model.encode(images))
     if len(readings) > 1:
         least = min(torch.corrcoef(by_seed).min().item() for by_seed in torch.stack(readings).permute(2, 0, 1))

@@ -16,7 +16,7 @@ from typer import Option
 import cvae_fast as cf
 from bench.graphs.random_models import KINDS, RandomModel
 from bench.operators import cases
-from bench.timing import in_turn
+from bench.timing import Call, in_turn
 
 Counterfactual = Callable[[pd.DataFrame, str, float], pd.DataFrame]
 Rows = Annotated[int, Option(help="In the table that is fitted.")]
@@ -105,7 +105,7 @@ def chain(rows: int = 20000) -> None:
         table = truth.solve(truth.noise)
         scm, many = cf.SCM.fit(table, graph_of(truth)), table.sample(rows, replace=True, random_state=0)
         inputs = [x.detach() for x in cases.arguments("masked_mix", cases.Shape(rows, n, 1, 32))]
-        calls = {
+        calls: dict[str, Call] = {
             "ours": partial(scm.counterfactual, many, {truth.names[0]: 1}),
             "mix": partial(cf.ops.masked_mix, *inputs),
         }

@@ -89,6 +89,18 @@ def from_records(concepts: Sequence[str], records: Iterable[dict[str, Any]]) -> 
     return graph
 
 
+def strongest_edges(
+    concepts: Sequence[str], weights: NDArray[Any], weakest: float, required: NDArray[np.bool_] | bool = False
+) -> Graph:
+    """The DAG in a learned A: the `required` edges and then the strongest, leaving out any that would close a cycle."""
+    graph, strengths = from_records(concepts, []), np.where(required, np.inf, np.abs(weights))
+    for j, i in sorted(np.argwhere(strengths >= weakest).tolist(), key=lambda edge: -strengths[*edge]):
+        if not nx.has_path(graph, concepts[i], concepts[j]):
+            fields = dict.fromkeys(EDGE_FIELDS) | {"weight": round(weights[j, i].item(), 3)}
+            graph.add_edge(concepts[j], concepts[i], **fields)
+    return graph
+
+
 def to_json(graph: Graph) -> str:
     return json.dumps({"concepts": list(graph), "edges": edge_records(graph)}, indent=2, ensure_ascii=False) + "\n"
 
@@ -129,7 +141,7 @@ def describe(graph: Graph) -> str:
     width = max((len(cause) + len(effect) for cause, effect in graph.edges), default=0) + 4
     for cause, effect, edge in graph.edges(data=True):
         line = f"{f'{cause} -> {effect}':{width}}  weight {edge['weight']:+.2f}"
-        if edge["confidence"] is not None:  # the authors' method gives none
+        if edge["confidence"] is not None:  # a learned A gives none
             line += f"  confidence {edge['confidence']:.2f}"
         if edge["uncertain"]:
             doubt = "direction uncertain" if edge["reverse_confidence"] >= (1 - edge["confidence"]) / 2 else "uncertain"

@@ -156,7 +156,7 @@ class Lines(Mechanisms):
         A[:, causes, effects] = w1[..., 0, 0]
         eps, solved = (x + outputs(x * fixed[..., None])[..., :-1])[..., :1], torch.empty_like(x[..., :1])
         for pattern in fixed[:1] if (fixed == fixed[0]).all() else fixed.unique(dim=0):
-            rows = (fixed == pattern).all(1)
+            rows = (fixed == pattern).all(1).expand(x.shape[1])
             solved[:, rows] = ops.causal_solve(A * ~(pattern[:, None] | pattern), eps[:, rows])
         z = torch.where(fixed[..., None], x, pad(solved, (0, self.width - 1)))
         return z, outputs(z)

@@ -76,7 +76,7 @@ class StructuralModel(nn.Module):
         return torch.addmm(self.level_logits[own], outputs[:, :-1], self.coding.vectors[own].T).log_softmax(1)
 
     def solve(
-        self, x: Tensor, fixed: Tensor, pick: Pick, among: Collection[int] | None = None, copies: slice = FITTED
+        self, x: Tensor, fixed: Tensor, pick: Pick | None, among: Collection[int] | None = None, copies: slice = FITTED
     ) -> Tensor:
         """The states from `x`, which holds the state where a concept is `fixed` and elsewhere its noise, or any level.
         Only those `among` some are computed. It is one sweep, plus one after each generation of discrete concepts."""
@@ -95,7 +95,7 @@ class StructuralModel(nn.Module):
             z, outputs = (y.flatten(0, 1) for y in self.mechanisms(part, given, own_held[: len(x) // count], weights))
             codes = codes.index_copy_(1, _indices(part.concepts, x), z)
             for k, i in enumerate(part.concepts):
-                if k >= part.inputs and i in self.discrete:
+                if pick and k >= part.inputs and i in self.discrete:
                     levels[i] = x[:, i].where(fixed[:, i], pick(i, self.log_chances(i, outputs[:, k])))
                     codes[:, i] = self.coding.vectors[self.place[i], levels[i].long()]
         states = torch.where(self.coding.discrete, x, codes[..., 0]) if self.discrete else codes[..., 0]

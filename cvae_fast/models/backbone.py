@@ -32,6 +32,7 @@ class BackboneModel(ConceptModel):
     from the concepts' latents and then the extra ones to logits `[B,C,H,W]`."""
 
     config: Config
+    config_type: ClassVar[type[Config]] = Config
     guards_effects: ClassVar[bool] = False  # against being decoded from their causes, and read from them
 
     def __init__(
@@ -66,7 +67,9 @@ class BackboneModel(ConceptModel):
             (_EXTRA if options.decoder is None else _EXTRA_FOR_OWN_DECODER) if options.extra is None else options.extra
         )
         networks = Networks(NARROW if shape[1] * shape[2] <= _SMALL_PICTURE else Widths())
-        config = Config(patches, options.d or 1, extra, options.mechanism or "nonlinear", options.networks, networks)
+        config = cls.config_type(
+            patches, options.d or 1, extra, options.mechanism or "nonlinear", options.networks, networks
+        )
         model = cls(Subject(data.variables, graph, data.preparation), config, options.encoder, options.decoder).cpu()
         model.units.calibrate(split.labels)
         sample = as_floats(split.sample(min(1024, _CALIBRATION_PIXELS // math.prod(shape)))[0])
@@ -78,7 +81,7 @@ class BackboneModel(ConceptModel):
     def from_config(
         cls, subject: Subject, config: dict[str, Any], encoder: nn.Module | None, decoder: nn.Module | None
     ) -> Self:
-        return cls(subject, from_record(Config, config), encoder, decoder)
+        return cls(subject, from_record(cls.config_type, config), encoder, decoder)
 
     def recipe(self, rows: int) -> Recipe:
         budget = self.config.budget

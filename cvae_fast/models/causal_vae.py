@@ -137,6 +137,9 @@ class CausalVAE(BackboneModel):
         self.config = replace(self.config, denoiser=self.editor.denoiser is not None)
         return self.editor.recipe(self, split, steps)
 
+    def noise_in(self, images: Tensor) -> Tensor:
+        return self.scm.noise_in_units(self.scm.coding.likeliest(self.outputs_of(images)))
+
     def outputs_of(self, images: Tensor) -> Tensor:
         """What the encoder gives in place of each concept's code, `[B,n,width]`."""
         return self._outputs(self.encoder(images))
@@ -189,12 +192,3 @@ class PlainCausalVAE(CausalVAE):
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
         options.refuse(networks=("auto", "scene"))
         return super().for_data(data, learn_graph, options._replace(networks="scene"))
-
-
-class PaperCausalVAE(PlainCausalVAE):
-    """Plain, and with the paper's linear mechanisms."""
-
-    @classmethod
-    def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
-        options.refuse(mechanism=(None, "linear"))
-        return super().for_data(data, learn_graph, options._replace(mechanism="linear"))

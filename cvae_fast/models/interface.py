@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import pandas as pd
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cvae_fast.causal.discovery.regression import Mechanism
-from cvae_fast.causal.graph import Graph
+from cvae_fast.causal.graph import Graph, Knowledge
 from cvae_fast.causal.interventions import Settings, labels_table, settings_table, table_of
 from cvae_fast.causal.units import Units
 from cvae_fast.causal.variables import Level, Variable, levels_of
@@ -55,6 +56,7 @@ class Options(NamedTuple):
     decoder: nn.Module | None = None
     networks: Pictured = "auto"
     mechanism: Mechanism | None = None
+    knowledge: Knowledge | None = None
 
     def refuse(self, *names: str, **allowed: tuple[object, ...]) -> None:
         """The options that a method would ignore, and those that it can honour only with the `allowed` values."""
@@ -93,6 +95,11 @@ class ConceptModel(nn.Module, ABC):
         return self._on_levels(values, keep_binary=True)
 
     @torch.no_grad()
+    def noise(self, images: Images) -> Tensor:
+        """Each concept's exogenous ε `[B,n]`: what its causes do not explain of it."""
+        return torch.cat([self.noise_in(x).float().cpu() for x in self._chunks(self.preparation.batch_of(images))])
+
+    @torch.no_grad()
     def reconstruct(self, images: Images) -> Tensor:
         """The pictures from their latents alone, `[B,C,H,W]` in 0..1."""
         batch = self.preparation.batch_of(images)
@@ -129,6 +136,12 @@ class ConceptModel(nn.Module, ABC):
             self._complete(table, latents)
         return Pictures(pictures, self._on_levels(values))
 
+    def save(self, run: str | Path, overwrite: bool = False) -> None:
+        """Writes a run folder that `cf.load` opens, without scores or a report."""
+        from cvae_fast.runs.folder import save_as_run  # which imports every model
+
+        save_as_run(self, Path(run), overwrite)
+
     @classmethod
     @abstractmethod
     def for_data(cls, data: Data, learn_graph: GraphLearner, options: Options) -> Self:
@@ -150,6 +163,9 @@ class ConceptModel(nn.Module, ABC):
 
     def read(self, images: Tensor) -> Tensor:
         return self.values_of(self.infer(images))
+
+    def noise_in(self, images: Tensor) -> Tensor:
+        raise InputError("this method has no structural causal model, and so no noise")
 
     def autoencode(self, images: Tensor) -> Tensor:
         return self.decode(self.infer(images))

@@ -2,9 +2,10 @@
 
 from cvae_fast.errors import InputError
 from cvae_fast.models import baselines
-from cvae_fast.models.causal_vae import CausalVAE, PaperCausalVAE, PlainCausalVAE
+from cvae_fast.models.causal_vae import CausalVAE, PlainCausalVAE
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.models.original.method import AuthorsMethod
+from cvae_fast.models.paper import PaperCausalVAE
 
 DEFAULT = "causalvae"
 # These share one backbone and one budget.

@@ -30,11 +30,11 @@ _FRAMES = 21
 def write_report(model: ConceptModel, data: Data, scores: dict[str, Any], folder: Path, title: str) -> Path:
     """Writes report.html and interventions.png."""
     held_out = HeldOut(model, data).sample(figures.MOST_POINTS)
-    example = held_out.sample(1)[0][0]
+    example, losses = held_out.sample(1)[0][0], folder / LOSSES
     plots = {
         "graph": figures.graph_figure(model.graph),
         "history": figures.history_figure(model.graph) if "history" in model.graph.graph else None,
-        "losses": figures.loss_figure(pd.read_csv(folder / LOSSES, index_col="step")),
+        "losses": figures.loss_figure(pd.read_csv(losses, index_col="step")) if losses.exists() else None,
         "concepts": figures.concept_figure(model, held_out),
         "reconstructions": figures.reconstruction_figure(model, held_out),
         "interventions": intervention_grid(model, example, figures.MOST_CONCEPTS),

@@ -14,11 +14,11 @@ from cvae_fast.causal import graph as graphs
 from cvae_fast.causal import variables
 from cvae_fast.data.preparation import Preparation
 from cvae_fast.errors import InputError
-from cvae_fast.files import CONFIG, METRICS, WEIGHTS, save_tensors, write_json
+from cvae_fast.files import CONFIG, LOSSES, METRICS, WEIGHTS, save_tensors, write_json
 from cvae_fast.models.interface import ConceptModel, Subject
 from cvae_fast.models.methods import METHODS
 from cvae_fast.runs import format1
-from cvae_fast.runs.workspace import workspace_of
+from cvae_fast.runs.workspace import building, workspace_of
 
 FORMAT = 2
 _HISTORY, _SEEN = "graph.history", "pictures.seen"
@@ -27,16 +27,20 @@ _HISTORY, _SEEN = "graph.history", "pictures.seen"
 def save(model: ConceptModel, folder: Path) -> None:
     arrays = {_HISTORY: model.graph.graph.get("history"), _SEEN: model.seen}
     records = {name: torch.from_numpy(x) for name, x in arrays.items() if x is not None}
-    save_tensors(model.state_dict() | records, folder / WEIGHTS)
-    config = {
-        "format": FORMAT,
-        "concepts": model.concepts,
-        "variables": [variable.record() for variable in model.variables],
-        "edges": graphs.edge_records(model.graph),
-        "preparation": asdict(model.preparation),
-        "model": asdict(model.config),
-    }
+    config = {"format": FORMAT, "concepts": model.concepts, "edges": graphs.edge_records(model.graph)}
+    if model.origin.get("format") == 1:  # its origin holds the rest
+        save_tensors(format1.tensors_of(model) | records, folder / WEIGHTS)
+    else:
+        save_tensors(model.state_dict() | records, folder / WEIGHTS)
+        config["variables"] = [variable.record() for variable in model.variables]
+        config |= {"preparation": asdict(model.preparation), "model": asdict(model.config)}
     write_json(config | model.origin, folder / CONFIG)
+
+
+def save_as_run(model: ConceptModel, run: Path, overwrite: bool) -> None:
+    with building(run, overwrite, resume=False) as workspace:
+        save(model, workspace)
+        (workspace / LOSSES).unlink()
 
 
 def read_config(run: str | Path) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """`fit`: from labelled pictures to a trained model and its run folder."""
 
 import hashlib
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,16 +22,19 @@ from cvae_fast.data.dataset import Data
 from cvae_fast.errors import InputError, TrainingError, check_choice, check_seed
 from cvae_fast.files import METRICS, write_json
 from cvae_fast.models import methods
+from cvae_fast.models.causal_vae import CausalVAE
 from cvae_fast.models.config import Pictured
 from cvae_fast.models.interface import ConceptModel, Options
 from cvae_fast.report.page import write_report
 from cvae_fast.runs import folder
 from cvae_fast.runs.workspace import building
 from cvae_fast.scoring.evaluate import evaluate
+from cvae_fast.train import unlabelled
 from cvae_fast.train.devices import choose_device, from_first_process, process_group
 from cvae_fast.train.loop import Callback, Progress, Schedule, Trainer
 from cvae_fast.train.optimisers import MUON
 from cvae_fast.train.stopping import STOPPING
+from cvae_fast.train.unlabelled import read_unlabelled, under_prior, with_labels
 
 __all__ = ["Progress", "fit"]
 
@@ -59,17 +65,16 @@ def fit(
     """Learns the graph from the training labels, then the model from the pictures. With `out`, also scores
     it and writes a run folder. docs/training.md describes each option."""
     kind, started, target = methods.named(method), time.monotonic(), choose_device(device)
-    options, schedule = Options(d, extra, encoder, decoder, networks, mechanism), Schedule(seed, steps, batch_size)
-    _check(data, options, schedule)
+    if not isinstance(data, Data):
+        raise TypeError(f"data must come from load_data, got {type(data).__name__}")
+    knowledge = Knowledge.of(data.concepts, require, forbid, tiers, graph)
+    options = Options(d, extra, encoder, decoder, networks, mechanism, knowledge)
+    schedule = Schedule(seed, steps, batch_size)
+    _check(options, schedule)
     if not kind.takes_prior_knowledge and (require or forbid or tiers or graph is not None):
         raise InputError(f"the method {method} takes no prior knowledge of the graph")
     if resume and out is None:
         raise InputError("to resume, name the run folder with out=")
-    knowledge = Knowledge.of(data.concepts, require, forbid, tiers, graph)
-
-    def learn_graph(mechanism: Mechanism) -> Graph:
-        found = discovery.learn(Labels(data.variables, data.train.labels.double().numpy()), knowledge, mechanism, seed)
-        return from_first_process(found)  # unlike machines round differently, and might disagree on an edge
 
     with (
         process_group(target) as is_first,
@@ -78,15 +83,16 @@ def fit(
         torch.enable_grad(),
     ):
         torch.default_generator.manual_seed(seed)
-        model = kind.for_data(data, learn_graph, options).to(target)
+        model, taught = _causal_model(kind, data, options, seed)
+        model.to(target)
         _record_origin(model, data, method, options, schedule)
         fingerprint = hashlib.sha256(repr([model.origin, sorted(model.graph.edges), model.config]).encode()).hexdigest()
 
-        trainer = Trainer(model, data, schedule, workspace, fingerprint, callback if is_first else None)
+        trainer = Trainer(model, taught, schedule, workspace, fingerprint, callback if is_first else None)
         recipe = model.recipe(len(data.train))
         trainer.run(recipe := replace(recipe, steps=steps or recipe.steps))
         with _keeping(model, "finishing it", out, unfinished=workspace):
-            further = model.finish(data.train, recipe.steps)
+            further = model.finish(taught.train, recipe.steps)
         if further:
             trainer.run(further)
 
@@ -101,9 +107,25 @@ def fit(
     return model
 
 
-def _check(data: Data, options: Options, schedule: Schedule) -> None:
-    if not isinstance(data, Data):
-        raise TypeError(f"data must come from load_data, got {type(data).__name__}")
+def _causal_model(kind: type[ConceptModel], data: Data, options: Options, seed: int) -> tuple[ConceptModel, Data]:
+    """The model with its graph and mechanisms, and the data that its networks learn from. Where labels are scarce,
+    both include what can be read from the unlabelled pictures."""
+    readings = from_first_process(read_unlabelled(data)) if issubclass(kind, CausalVAE) else None
+    read = with_labels(data, readings.accepted(readings.values, readings.trusted)) if readings else data
+
+    def learn_graph(mechanism: Mechanism) -> Graph:
+        assert options.knowledge
+        labels = Labels(data.variables, read.train.labels.double().numpy())
+        # Unlike machines round differently, and might disagree on an edge.
+        return from_first_process(discovery.learn(labels, options.knowledge, mechanism, seed))
+
+    model = kind.for_data(read, learn_graph, options)
+    if readings and isinstance(model, CausalVAE):
+        return model, with_labels(data, under_prior(readings, model.scm))
+    return model, data
+
+
+def _check(options: Options, schedule: Schedule) -> None:
     if torch.get_default_dtype() != torch.float32:
         raise InputError(f"training needs torch's default dtype to be float32, and it is {torch.get_default_dtype()}")
     check_choice("networks", options.networks, Pictured)
@@ -122,9 +144,24 @@ def _record_origin(model: ConceptModel, data: Data, method: str, options: Option
         "method": method,
         "own_modules": [name for name in ("encoder", "decoder") if getattr(options, name) is not None],
         "training": asdict(schedule),
-        "tuning": {"muon": MUON, "stopping": STOPPING, "discovery": discovery.tuned_numbers()},
+        "tuning": {
+            "muon": MUON,
+            "stopping": STOPPING,
+            "discovery": _constants_of(discovery),
+            "unlabelled": _constants_of(unlabelled),
+        },
         "data": data.origin,
         "digest": data.digest,
+    }
+
+
+def _constants_of(package: ModuleType) -> dict[str, Any]:
+    modules = (module for name, module in sorted(sys.modules.items()) if name.startswith(package.__name__))
+    return {
+        f"{module.__name__.rpartition('.')[2]}.{name.strip('_').lower()}": value
+        for module in modules
+        for name, value in vars(module).items()
+        if name.isupper() and isinstance(value, (int, float, tuple))
     }
 
 

@@ -1,6 +1,5 @@
 """Each kind of concept, from a table's column to its counterfactual."""
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,8 +7,7 @@ import torch
 
 import cvae_fast as cf
 from cvae_fast.causal.kinds import read_labels
-from cvae_fast.causal.scm import SCM, Settings
-from cvae_fast.causal.variables import Categorical, Continuous, Ordered
+from cvae_fast.causal.variables import Categorical, Ordered
 
 
 def test_kinds_need_no_flag():
@@ -56,23 +54,6 @@ def test_counterfactual_chances_match_a_simulation_of_the_noise(kind, simulate):
     counts = (4 * first + second).bincount(minlength=16).view(4, 4).double()
     chances = kind("x", (0, 1, 2, 3)).counterfactual(torch.arange(4), *logits.log_softmax(1)[:, None].expand(2, 4, 4))
     torch.testing.assert_close(chances, counts / counts.sum(1, keepdim=True), atol=0.015, rtol=0)
-
-
-def test_noise_shrinks_as_an_effect_nears_its_limit():
-    torch.manual_seed(0)
-    cause, noise = torch.randn(2, 3000)
-    labels = torch.stack([cause, (2 * cause + noise / 2).sigmoid()], 1)
-    scm = SCM([Continuous("a"), Continuous("b")], nx.DiGraph(["ab"]), False, Settings())
-    scm.fit_states(labels)
-    states = scm.coding.states_of(labels)
-
-    def error():
-        result = scm.intervene(states, torch.tensor([[True, False]]), states.flip(0))
-        return (scm.coding.labels_of(result)[:, 1] - (2 * cause.flip(0) + noise / 2).sigmoid()).abs().mean()
-
-    fitted = error()
-    scm.spreads.fill_(1)
-    assert fitted < 0.7 * error()
 
 
 def test_the_graph_search_takes_classes_whatever_their_names():

@@ -1,8 +1,6 @@
 """Learns the causal graph of labelled concepts. docs/graphs.md explains the method."""
 
-import sys
 from collections.abc import Iterable
-from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -57,17 +55,6 @@ def learn(labels: Labels, knowledge: Knowledge, mechanism: Mechanism, seed: int,
     check_columns(labels.values, [variable.name for variable in labels.variables])
     with torch.inference_mode(False), torch.enable_grad():
         return _learn(labels, knowledge, mechanism, backend, seed)
-
-
-def tuned_numbers() -> dict[str, Any]:
-    """The constants of this package, for a run's record."""
-    modules = (module for name, module in sorted(sys.modules.items()) if name.startswith(__name__))
-    return {
-        f"{module.__name__.rpartition('.')[2]}.{name.strip('_').lower()}": value
-        for module in modules
-        for name, value in vars(module).items()
-        if name.isupper() and isinstance(value, (int, float, tuple))
-    }
 
 
 def _learn(labels: Labels, knowledge: Knowledge, mechanism: Mechanism, backend: str, seed: int) -> Graph:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import networkx as nx
 import torch
 from torch import Tensor, nn
 
 from cvae_fast.causal.discovery.columns import check_columns
-from cvae_fast.causal.graph import from_records
+from cvae_fast.causal.graph import from_records, strongest_edges
 from cvae_fast.causal.units import Units
 from cvae_fast.causal.variables import Continuous
 from cvae_fast.data.dataset import Data, Split
@@ -97,14 +96,7 @@ class AuthorsMethod(ConceptModel):
         self._read_graph()
 
     def _read_graph(self) -> None:
-        """The graph is A's strong entries, strongest first, leaving out any that would close a cycle."""
-        weights, graph = self.network.dag.A.detach().cpu(), from_records(self.concepts, [])
-        for place in weights.abs().flatten().argsort(descending=True).tolist():
-            cause, effect = (self.concepts[i] for i in divmod(place, len(weights)))
-            weight = round(weights.flatten()[place].item(), 3)
-            if abs(weight) >= _WEAKEST_EDGE and not nx.has_path(graph, effect, cause):
-                graph.add_edge(cause, effect, weight=weight, confidence=None, reverse_confidence=None, uncertain=None)
-        self.graph = graph
+        self.graph = strongest_edges(self.concepts, self.network.dag.A.detach().cpu().numpy(), _WEAKEST_EDGE)
 
     @property
     def units(self) -> Units:

@@ -14,13 +14,14 @@ from cvae_fast.data.dataset import Data
 from cvae_fast.data.preparation import Preparation
 from cvae_fast.data.splits import Keys
 from cvae_fast.models.backbone import BackboneModel
-from cvae_fast.models.causal_vae import CausalVAE
 from cvae_fast.models.interface import ConceptModel, Subject
 from cvae_fast.models.methods import METHODS
 from cvae_fast.nets.decoder import ModuleDecoder
 from cvae_fast.nets.parts import OwnModule
 from cvae_fast.runs.format1 import natural, scenes
 from cvae_fast.runs.format1.model import CausalVAE1
+
+_OWN = {"encoder": "encoder.module.module.", "decoder": "decoder.own.module."}  # where a user's modules are now
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,23 @@ def open_model(
     ]
     # Format 1 took 16 bits for the range of every deep picture, and any picture of CelebA's size for a face.
     subject = Subject(variables, graph, Preparation((channels, height, width), (0, 65535), faces=height == width))
-    for name, module in (("encoder", encoder), ("decoder", decoder)):
-        if module is not None:
-            own = "encoder.module.module." if name == "encoder" else "decoder.own.module."
-            tensors = {key.replace(f"{name}.module.", own, 1): x for key, x in tensors.items()}
+    for name in config.get("own_modules", ()):
+        tensors = {key.replace(f"{name}.module.", _OWN[name], 1): x for key, x in tensors.items()}
     tensors = {name: x for name, x in tensors.items() if not name.endswith("units.binary")}
     if not issubclass(kind, BackboneModel):
         return kind.from_config(subject, architecture, encoder, decoder), tensors
-    parent = CausalVAE1 if issubclass(kind, CausalVAE) else kind
+    parent = CausalVAE1 if kind.takes_prior_knowledge else kind
     with_old_networks = type(kind.__name__, (parent,), {"networks": _networks, "guards_effects": kind.guards_effects})
     return with_old_networks(subject, Architecture(**architecture), encoder, decoder), tensors
+
+
+def tensors_of(model: ConceptModel) -> dict[str, Tensor]:
+    """The weights of a model that `open_model` gave, under their old names."""
+    tensors = model.state_dict()
+    for name in model.origin.get("own_modules", ()):
+        tensors = {key.replace(_OWN[name], f"{name}.module.", 1): x for key, x in tensors.items()}
+    prefix = next(name for name in tensors if name.endswith("units.low")).removesuffix("low")
+    return tensors | {f"{prefix}binary": torch.tensor([bool(x.levels) for x in model.variables])}
 
 
 def _networks(model: Any, encoder: nn.Module | None, decoder: nn.Module | None) -> tuple[nn.Module, nn.Module]:

@@ -33,6 +33,9 @@ class CausalVAE1(BackboneModel):
         z = self.mechanisms.causal(self.encoder.concepts(features)[0].unflatten(1, (len(self.concepts), -1)))
         return Latents(z, self.encoder.extras(features, z.flatten(1))[0])
 
+    def noise_in(self, images: Tensor) -> Tensor:
+        return self.mechanisms.noise_of(self.infer(images).z) * self.units.scale
+
     def values_of(self, latents: Latents) -> Tensor:
         return self.units.restore(latents.z.mean(2))
 
@@ -68,6 +71,7 @@ class _LinearMask(nn.Module):
 class _Mechanisms(nn.Module):
     """Every z is `[B,n,d]`. For a binary concept the mask layer gives a logit."""
 
+    variance: Tensor
     spreads: Tensor
     noise_quantiles: Tensor
     binary: Tensor
@@ -84,6 +88,11 @@ class _Mechanisms(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         return self.mask(self.causal.A, z)
+
+    def noise_of(self, z: Tensor) -> Tensor:
+        outputs, (low, high) = self(z), self._bounds()
+        scale = self.variance.sqrt() / self._spread_at(outputs)
+        return torch.where(self.binary, z - low.lerp(high, outputs.sigmoid()), (z - outputs) * scale).mean(2)
 
     def intervene(self, z: Tensor, chosen: Tensor, values: Tensor) -> Tensor:
         before, chosen = self(z), chosen[..., None]
