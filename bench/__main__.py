@@ -15,7 +15,7 @@ from typer import Option
 
 from bench import machine
 from bench.operators import cases, plots, suite, tables
-from cvae_fast.ops.problem import OPERATORS
+from bench.operators.cases import NAMES
 
 
 def main(
@@ -41,13 +41,13 @@ def main(
         os.environ["CVAE_FAST_ISA"] = isa
     device, threads = device or ("cuda" if torch.cuda.is_available() else "cpu"), threads or torch.get_num_threads()
     torch.set_num_threads(threads)
-    if unknown := set(operator or ()) - set(OPERATORS):
-        raise typer.BadParameter(f"unknown operator {unknown.pop()!r}; the operators are {', '.join(OPERATORS)}")
+    if unknown := set(operator or ()) - set(NAMES):
+        raise typer.BadParameter(f"unknown operator {unknown.pop()!r}; the operators are {', '.join(NAMES)}")
     try:
         shapes = [cases.parse_shape(text) for text in shape or ()]
     except (TypeError, ValueError):
         raise typer.BadParameter("a shape is B,n,d,H followed by any of shared, G=64 and d_out=1") from None
-    chosen = [cases.Point(name, each, "bfloat16" if bf16 else "float32") for each in shapes for name in OPERATORS]
+    chosen = [cases.Point(name, each, "bfloat16" if bf16 else "float32") for each in shapes for name in NAMES]
     points = chosen + cases.random_points(random, seed) or cases.GRID
     earlier = json.loads(compare.read_text())["records"] if compare else []
     facts, records = machine.description(device), []
@@ -55,11 +55,11 @@ def main(
     out.parent.mkdir(parents=True, exist_ok=True)
     print(", ".join(f"{name}: {value}" for name, value in facts.items()), tables.HEADER, sep="\n\n")
     if seconds:
-        turns = zip_longest(*([point for point in points if point.operator == name] for name in reversed(OPERATORS)))
+        turns = zip_longest(*([point for point in points if point.operator == name] for name in reversed(NAMES)))
         points = [point for turn in turns for point in turn if point]
     deadline = time.monotonic() + (seconds or math.inf)
     for point in points:
-        if point.operator in (operator or OPERATORS) and time.monotonic() < deadline:
+        if point.operator in (operator or NAMES) and time.monotonic() < deadline:
             records.append(suite.measure(point, device, threads, compile))
             print(tables.row(records[-1]), flush=True)
             write_results(out, {"machine": facts}, records)

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -97,7 +96,7 @@ def record(workload: str, shape: str, backend: str, device: str, repeats: int, t
         call = training_step.ours(*training_step.workload(target))
     elif workload in ops.__all__:
         inputs = cases.arguments(workload, cases.parse_shape(shape), device=str(target))
-        call = suite.passes(partial(getattr(ops, workload), backend=backend), inputs)["both"]
+        call = suite.passes(cases.timed_function(workload, inputs, backend), inputs)["both"]
     else:
         raise typer.BadParameter(f"the workloads are train, {', '.join(ops.__all__)}")
     for _ in range(5):

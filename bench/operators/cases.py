@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,6 +53,15 @@ def function(operator: str, backend: str | None = None) -> Callable[..., Any]:
     if operator != STRUCTURAL:
         return own
     return lambda x, *weights: own(parents_for(x.shape[-2]), x, fixed_for(x), *weights)
+
+
+def timed_function(operator: str, inputs: Sequence[Tensor], backend: str) -> Callable[..., Any]:
+    """Like `function`, with all but the call prepared for these `inputs`."""
+    own = partial(getattr(ops, operator), backend=backend)
+    if operator != STRUCTURAL:
+        return own
+    parents, fixed = parents_for(inputs[0].shape[-2]), fixed_for(inputs[0]).contiguous()
+    return lambda x, *weights: own(parents, x, fixed, *weights)
 
 
 def arguments(
@@ -129,11 +138,16 @@ GRID = [
         "64,4,4,32 1t", "64,4,4,32,shared bf16", "1,4,64,128", "256,16,8,32", "1024,64,16,32,shared", "30000,3,2,16 1t",
         "100,11,5,32 1t", "128,100,2,16", "32,4,1,16,G=1024", "200,6,12,128,shared,G=64", "500,40,4,32 bf16",
     ),
+    *_points(
+        STRUCTURAL,
+        "128,4,1,48 1t", "1,10,1,48", "128,50,1,48", "2000,10,1,48 1t", "20000,50,1,32", "256,200,1,16 1t",
+        "512,12,8,48", "300,10,1,48,G=32", "1024,16,4,32 bf16",
+    ),
 ]  # fmt: skip
 
 
 def random_points(count: int, seed: int | None) -> list[Point]:
-    """Log-uniform over the grid's ranges, among the calls that need under 10 GFLOP and 256 MB a tensor."""
+    """Of the fused stages. Log-uniform over the grid's ranges, among the calls under 10 GFLOP and 256 MB a tensor."""
     rng, points = random.Random(seed), list[Point]()
 
     def between(low: int, high: int) -> int:
@@ -152,7 +166,11 @@ def random_points(count: int, seed: int | None) -> list[Point]:
 
 def flops(point: Point) -> tuple[float, float]:
     """The fewest that forward and backward need: one factorisation, squarings only, nothing recomputed."""
-    (B, n, d, H, paired, G, d_out), operator = point.shape, OPERATORS[point.operator]
+    B, n, d, H, paired, G, d_out = point.shape
+    if point.operator == STRUCTURAL:
+        sweep = (G or 1) * 2 * B * H * _sweep_widths(n, d)
+        return sweep, 2 * sweep
+    operator = OPERATORS[point.operator]
     solve = 2 * B * n * n * d
     mix = 2 * B * n * (H * ((n * d if paired else d) + (d_out or d)) + (0 if paired else n * d))
     batch = operator.solve * solve + operator.mix * mix
@@ -162,10 +180,18 @@ def flops(point: Point) -> tuple[float, float]:
 
 def traffic(point: Point) -> tuple[int, int]:
     """The bytes of forward's arguments and results, and of backward's."""
-    (B, n, d, H, paired, G, d_out), operator = point.shape, OPERATORS[point.operator]
+    B, n, d, H, paired, G, d_out = point.shape
     d_out, z = d_out or d, B * n * d
-    weights = n * (H * ((n * d if paired else d) + 1 + d_out) + d_out)
-    inputs = n * n + z * (operator.solve or operator.mix) + operator.mix * weights
-    outputs = operator.solve * z + operator.mix * B * n * d_out
+    if point.operator == STRUCTURAL:
+        inputs, outputs = z + H * (_sweep_widths(n, d) + n) + n * (d + 1), 2 * z + B * n
+    else:
+        operator, weights = OPERATORS[point.operator], n * (H * ((n * d if paired else d) + 1 + d_out) + d_out)
+        inputs = n * n + z * (operator.solve or operator.mix) + operator.mix * weights
+        outputs = operator.solve * z + operator.mix * B * n * d_out
     scale = (G or 1) * (4 if point.dtype == "float32" else 2)
     return scale * (inputs + outputs), scale * (2 * inputs + outputs)
+
+
+def _sweep_widths(n: int, d: int) -> int:
+    """The inputs and outputs of all the concepts' networks."""
+    return sum(map(len, parents_for(n))) * d + n * (d + 1)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from bench.operators.cases import NAMES
 from bench.operators.tables import Record, seconds, speed_up
-from cvae_fast.ops.problem import OPERATORS
 
 
 def _colour(record: Record) -> str:
-    return f"C{list(OPERATORS).index(record['operator'])}"
+    return f"C{NAMES.index(record['operator'])}"
 
 
 def speed_ups(records: Sequence[Record]) -> Figure:
@@ -30,7 +30,7 @@ def speed_ups(records: Sequence[Record]) -> Figure:
 def roofline(records: Sequence[Record]) -> Figure:
     figure = Figure((7.5, 4.5), layout="constrained")
     axes = figure.subplots()
-    for operator in OPERATORS:
+    for operator in NAMES:
         if own := [record for record in records if record["operator"] == operator]:
             flops, traffic = np.array([(r["both"]["flops"], r["both"]["traffic"]) for r in own]).T
             axes.scatter(flops / traffic, flops / [*map(seconds, own)] / 1e9, color=_colour(own[0]), label=operator)

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from bench import accuracy
 from bench.machine import ceilings
-from bench.operators import cases, rivals
-from bench.operators.cases import Point
+from bench.operators import cases, rivals, sweeps
+from bench.operators.cases import STRUCTURAL, Point
 from bench.operators.rivals import Function
 from bench.timing import Call, graphed, in_turn, peak_bytes
-from cvae_fast import ops
 from cvae_fast.ops import backends
 from cvae_fast.ops.problem import OPERATORS, describe
 
@@ -50,6 +49,8 @@ def _fastest(functions: dict[str, Function], inputs: Sequence[Tensor]) -> Functi
 
 def _eager_stages(point: Point, inputs: Sequence[Tensor]) -> dict[str, Function]:
     """The fastest formulation of each stage, at this shape."""
+    if point.operator == STRUCTURAL:
+        return {"sweep": _fastest(sweeps.sweeps(cases.parents_for(point.shape.n), cases.fixed_for(inputs[0])), inputs)}
     operator, identity = OPERATORS[point.operator], torch.eye(point.shape.n, device=inputs[0].device)
     stages = {}
     if operator.solve:
@@ -69,6 +70,8 @@ def _our_backends(point: Point, inputs: Sequence[Tensor]) -> list[str]:
     if inputs[0].device.type == "cpu":
         return ["auto"]
     usable = [name for name in ("triton", "cuda") if not backends.obstacle(name)]
+    if point.operator == STRUCTURAL:
+        return ["auto", *(name for name in usable if name != "cuda")]
     problem = describe(OPERATORS[point.operator], inputs, None, "cuda")
     return ["auto", *(name for name in usable if name != "cuda" or backends.cuda_takes(problem))]
 
@@ -80,13 +83,13 @@ def _check_rival(found: Sequence[Tensor], expected: Sequence[Tensor], point: Poi
 
 
 def _contenders(point: Point, inputs: list[Tensor], compiling: bool) -> dict[str, dict[str, Call]]:
-    operator, stages = OPERATORS[point.operator], _eager_stages(point, inputs)
-    functions = {name: partial(getattr(ops, operator.name), backend=name) for name in _our_backends(point, inputs)}
+    stages = _eager_stages(point, inputs)
+    functions = {name: cases.timed_function(point.operator, inputs, name) for name in _our_backends(point, inputs)}
     contenders: dict[str, Function] = {**functions, "eager": _joined(stages)}
     if compiling:
         torch.compiler.reset()
         contenders["compiled"] = torch.compile(contenders["eager"], dynamic=False)
-    expected = accuracy.outputs_and_gradients(operator.definition, accuracy.in_float64(inputs))
+    expected = accuracy.outputs_and_gradients(cases.function(point.operator), accuracy.in_float64(inputs))
     for name, function in contenders.items():
         found = accuracy.outputs_and_gradients(function, inputs)
         accuracy.assert_close(found, expected, inputs[0].dtype) if name in OURS else _check_rival(
@@ -94,7 +97,7 @@ def _contenders(point: Point, inputs: list[Tensor], compiling: bool) -> dict[str
         )
     calls = {name: passes(function, inputs) for name, function in contenders.items()}
     outputs = expected[: -len(inputs)]
-    if operator.mix and point.shape.G is None and point.shape.n <= 64:
+    if "mix" in stages and point.shape.G is None and point.shape.n <= 64:
         modules = rivals.PerConcept(*inputs[2:])
         function = _joined(stages | {"mix": modules})
         _check_rival(accuracy.as_tuple(function(*inputs)), outputs, point)

@@ -51,12 +51,18 @@ def row(record: Record) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def _mean(records: Sequence[Record]) -> str:
+    return f"{statistics.geometric_mean(map(speed_up, records)):.2f}×"
+
+
 def summary(records: Sequence[Record]) -> str:
     worst = min(records, key=speed_up)
     short = [r["point"] for r in records if speed_up(r) < 1 or (speed_up(r) < 2 and share_of_floor(r) < 1 / 1.3)]
+    names = dict.fromkeys(record["operator"] for record in records)
+    means = (f"{name} {_mean([r for r in records if r['operator'] == name])}" for name in names)
     return (
-        f"Forward + backward over {len(records)} points: geometric mean "
-        f"{statistics.geometric_mean(map(speed_up, records)):.2f}×, least {speed_up(worst):.2f}× ({worst['point']}).\n"
+        f"Forward + backward over {len(records)} points: geometric mean {_mean(records)} ({', '.join(means)}), "
+        f"least {speed_up(worst):.2f}× ({worst['point']}).\n"
         f"Neither twice the rival nor within 1.3× of the floor: {'; '.join(short) or 'none'}."
     )
 

@@ -75,7 +75,7 @@ class Editing:
     guidance: float = 0.8
     feedback: float = 1.5
     most_guidance: float = 6.0
-    most_holding: float = 2.5  # the guidance for a concept that should stay
+    most_holding: float = 1.25  # the guidance for a concept that should stay
     # A pixel that has moved by the first amount loses this fraction of its old detail, and by the second all of it.
     dropped_at: tuple[float, float] = (0.1, 0.35)
     residue_dropped: float = 0.36

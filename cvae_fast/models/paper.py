@@ -108,7 +108,9 @@ class PaperCausalVAE(BackboneModel):
         self.mixture.fit(torch.cat([(z - self.causal.A.T @ z).flatten(1), extra], 1))
         weights, required, history = (x.cpu().numpy() for x in (self.causal.A, self.required, self.history))
         self.graph = strongest_edges(self.concepts, weights, self.config.weakest_edge, required)
-        self.graph.graph["history"] = history[: max(2, np.count_nonzero(history.sum((1, 2))) + 1)]  # if it stopped early
+        self.graph.graph["history"] = history[
+            : max(2, np.count_nonzero(history.sum((1, 2))) + 1)
+        ]  # if it stopped early
 
     def infer(self, images: Tensor) -> Latents:
         features = self.encoder(images)

@@ -6,7 +6,14 @@ import pytest
 
 import cvae_fast as cf
 
-EDGES = [("soil", "crop"), ("rain", "crop"), ("rain", "flood"), ("crop", "grade"), ("flood", "income"), ("crop", "income")]
+EDGES = [
+    ("soil", "crop"),
+    ("rain", "crop"),
+    ("rain", "flood"),
+    ("crop", "grade"),
+    ("flood", "income"),
+    ("crop", "income"),
+]
 SOILS = {"clay": -2.0, "loam": 3.0, "sand": 0.0}
 
 
@@ -71,7 +78,12 @@ def test_samples_have_the_true_distribution(scm, do):
 
 @pytest.mark.parametrize(
     ("cause", "outcome", "start", "end"),
-    [("rain", "income", 15, 25), ("soil", "grade", "clay", "loam"), ("rain", "flood", 20, 24), ("flood", "income", 0, 1)],
+    [
+        ("rain", "income", 15, 25),
+        ("soil", "grade", "clay", "loam"),
+        ("rain", "flood", 20, 24),
+        ("flood", "income", 0, 1),
+    ],
 )
 def test_an_effect_lies_in_a_narrow_interval(scm, cause, outcome, start, end):
     before, after = (farm(100_000, 2, **{cause: value})[outcome].mean() for value in (start, end))

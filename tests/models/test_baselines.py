@@ -21,7 +21,7 @@ DATA = cf.load_data(IMAGES, VALUES)
 UNSUPERVISED = ["beta-vae", "ladder-vae", "causalvae-unsup"]
 
 
-@pytest.mark.parametrize("method", [*UNSUPERVISED, "dc-ign", "conditional-vae", "causalvae-paper"])
+@pytest.mark.parametrize("method", [*UNSUPERVISED, "dc-ign", "conditional-vae"])
 def test_each_learns_the_pictures_and_obeys_the_interface(method, tmp_path):
     trained = cf.fit(DATA, out=tmp_path / "run", method=method, steps=1000 if method == "dc-ign" else 300)
     model = cf.load(tmp_path / "run")
@@ -83,3 +83,17 @@ def test_compare_goes_on_after_a_stop_and_writes_three_tables(bars_folder, tmp_p
     assert "other settings" in command(*arguments[:-1], 70)
     assert "other data" in command(*arguments, "--concepts", "cause,other")
     assert "unknown method 'gan'" in command(*arguments, "--method", "gan")
+
+
+def test_the_papers_procedure_learns_a_with_the_pictures(tmp_path):
+    values = VALUES.assign(effect=16 - VALUES["cause"] + VALUES["effect"] / 8)
+    data, images = cf.load_data(draw_bars(values), values), draw_bars(values[:50])
+    cf.fit(data, out=tmp_path / "run", method="causalvae-paper", forbid=[("effect", "cause")], steps=250)
+    model = cf.load(tmp_path / "run")
+    history = model.graph.graph["history"]
+    assert list(model.graph.edges) == [("cause", "effect")]
+    assert history[0].max() == 0 < history[1, 0, 1] < history[-1, 0, 1]
+    assert "A during training" in (tmp_path / "run" / "report.html").read_text()
+    low, high = (model.counterfactual(images, {"cause": value}).values for value in (4, 12))
+    assert (low - high)[:, 1].mean() == pytest.approx(8, abs=2)
+    assert torch.equal(low[:, 2], high[:, 2])

@@ -56,6 +56,28 @@ def test_samples_follow_the_intervened_distribution(model):
     assert cf.metrics.psnr(drawn.images, draw_bars(drawn.values) / 255) > 25
 
 
+def test_the_noise_is_what_the_causes_do_not_explain(model):
+    shifted = VALUES + torch.tensor([0, 1.5, 0])
+    noise, moved = (model.noise(draw_bars(x)) for x in (VALUES, shifted))
+    assert noise[:, 1].abs().mean() < 0.15
+    assert (moved - noise).median(0).values.tolist() == pytest.approx([0, 1.5, 0], abs=0.3)
+    torch.testing.assert_close(
+        noise,
+        torch.tensor(model.scm.noise(model.table(model.encode(IMAGES))).values),
+        atol=1e-4,
+        rtol=0,
+        check_dtype=False,
+    )
+
+
+def test_a_saved_copy_is_a_run(model, tmp_path):
+    model.save(tmp_path / "copy")
+    assert torch.equal(cf.load(tmp_path / "copy").reconstruct(IMAGES), model.reconstruct(IMAGES))
+    with pytest.raises(cf.InputError, match="overwrite"):
+        model.save(tmp_path / "copy")
+    assert command("report", tmp_path / "copy") is None
+
+
 def test_every_form_of_images(model, bars_folder):
     path = bars_folder / "0000.png"
     pixels = draw_bars(bar_values())[:1]

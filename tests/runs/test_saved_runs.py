@@ -34,14 +34,15 @@ def results(run, folder):
     tensors |= {name: torch.tensor(values) for name, values in run["values"].items()}
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(run["config"]))
-    model, images = cf.load(folder), draw_bars([[5, 5, 11]])
+    cf.load(folder).save(folder / "again")
+    model, images = cf.load(folder / "again"), draw_bars([[5, 5, 11]])
     changed = model.counterfactual(images, {"cause": 12})
     pictures = torch.cat([model.reconstruct(images), changed.images])[..., 3::8, 5::6]
     return torch.cat([model.encode(images).flatten(), changed.values.flatten(), pictures.flatten()]).tolist()
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run['config']['format']}-{run['config']['method']}")
-def test_a_released_run_gives_the_same_results(run, tmp_path):
+def test_a_released_run_gives_the_same_results_even_when_saved_again(run, tmp_path):
     assert results(run, tmp_path) == pytest.approx(run["results"], abs=2e-3, rel=1e-3)
 
 
