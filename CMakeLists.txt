@@ -47,9 +47,9 @@ elseif(CVAE_CUDA)
   endif()
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.0)
     # The last architecture also gets PTX, which newer cards compile when they load it.
-    set(architectures 80-real 90)
+    set(architectures 75-real 80-real 90)
     if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-      set(architectures 80-real 90-real 100)
+      set(architectures 75-real 80-real 90-real 100)
     endif()
     pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp csrc/cuda/kernels.cu)
     # A private, static runtime: the module imports without a driver, and cannot clash with torch's.

@@ -30,9 +30,9 @@ format: install
 bench: install
 	$(BIN)/python -m bench
 
-# With the Python that already has the GPU's torch.
+# With the Python that already has the GPU's torch. OUT names a folder for the results, and STAGE only some stages.
 gpu-check:
-	$(PYTHON) -m bench.gpu_check
+	$(PYTHON) -m bench.gpu_check $(if $(OUT),--out "$(OUT)") $(addprefix --stage ,$(STAGE))
 
 install: .venv/installed
 

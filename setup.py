@@ -12,6 +12,12 @@ from setuptools.command.build_ext import build_ext
 
 
 class CMakeBuild(build_ext):
+    def run(self) -> None:
+        super().run()
+        # A checkout that is built in place, and not installed, finds the Triton kernels through this link.
+        if self.inplace and not self.editable_mode and not (link := Path("cvae_fast_kernels")).exists():
+            link.symlink_to(Path("kernels", link))
+
     def build_extensions(self) -> None:
         paths = [Path(self.get_ext_fullpath(extension.name)).resolve() for extension in self.extensions]
         for stale in paths:

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +30,10 @@ def main(
     compile: Annotated[bool, Option(help="Include torch.compile, which takes some seconds a point.")] = True,
     out: Annotated[Path | None, Option(help="The results file.")] = None,
     seconds: Annotated[float | None, Option(help="Start no point after this long; operators then take turns.")] = None,
+    rounds: Annotated[int, Option(min=2, help="Of timing.")] = 9,
+    warm: Annotated[
+        str | None, Option(help="As 3/8: only check that share of the points, to fill compilers' caches.")
+    ] = None,
     plot: Annotated[bool, Option(help="Draw two plots beside the results file.")] = True,
     compare: Annotated[
         Path | None, Option(exists=True, help="An earlier results file; regressions fail the run.")
@@ -58,19 +62,26 @@ def main(
         turns = zip_longest(*([point for point in points if point.operator == name] for name in reversed(NAMES)))
         points = [point for turn in turns for point in turn if point]
     deadline = time.monotonic() + (seconds or math.inf)
-    for point in points:
-        if point.operator in (operator or NAMES) and time.monotonic() < deadline:
-            records.append(suite.measure(point, device, threads, compile))
-            print(tables.row(records[-1]), flush=True)
-            write_results(out, {"machine": facts}, records)
-    print(f"\n{tables.summary(records)}")
-    if plot:
+    points, faults = [point for point in points if point.operator in (operator or NAMES)], dict[str, str]()
+    share, shares = map(int, (warm or "1/1").split("/"))
+    for point in takewhile(lambda _: time.monotonic() < deadline, points[share - 1 :: shares]):
+        record = suite.measure(point, device, threads, compile, 0 if warm else rounds, faults)
+        if record:
+            records.append(record)
+            print(tables.row(record), flush=True)
+        if not warm:
+            write_results(out, {"machine": facts, "faults": faults}, records)
+    if records:
+        print(f"\n{tables.summary(records)}")
+    if plot and records:
         plots.speed_ups(records).savefig(out.with_name(f"{out.stem}-speed-up.png"))
         plots.roofline(records).savefig(out.with_name(f"{out.stem}-roofline.png"))
     if compare:
         slower = tables.regressions(records, earlier)
         print("Regressions:" if slower else "No regressions.", *slower, sep="\n")
-        sys.exit(bool(slower))
+        faults |= dict.fromkeys(slower, "slower")
+    if faults:
+        sys.exit(f"{len(faults)} faults: {'; '.join(faults)}")
 
 
 def write_results(path: Path, head: dict[str, object], records: list[tables.Record]) -> None:

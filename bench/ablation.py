@@ -1,7 +1,8 @@
 """`python -m bench.ablation`: what each term of the objective buys, by training without it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 from unittest.mock import patch
@@ -13,17 +14,13 @@ from torch import Tensor
 from typer import Option
 
 import cvae_fast as cf
-from bench.interventions import SCENES, error_ratios, scene_data
+from bench import interventions, yale
 from bench.models import Runs, trained
-from cvae_fast.data.dataset import Split
+from cvae_fast.data.dataset import Data, Split
 from cvae_fast.data.pixels import as_floats
+from cvae_fast.models.interface import ConceptModel
 
-# Each term is tried on a scene that it is meant for, with that fraction of the labels.
-TRIALS = {
-    ("pendulum", 1.0): ("reconstruction", "label", "gate_rate", "consistency"),
-    ("studio", 1.0): ("kl_extra", "leakage"),
-    ("pendulum", 0.005): ("prior", "gauges"),
-}
+Trial = tuple[Data, Callable[[ConceptModel], dict[str, float]]]
 
 
 @contextmanager
@@ -33,7 +30,7 @@ def without(term: str) -> Iterator[None]:
     def zeroed(*arguments: Any, **options: Any) -> dict[str, Tensor]:
         return {name: value * (name != term) for name, value in forward(*arguments, **options).items()}
 
-    replacements = {
+    replacements: dict[str, Any] = {
         "prior": patch("cvae_fast.train.unlabelled._likeliest", lambda model, values, errors: values),
         "gauges": patch("cvae_fast.train.read_unlabelled", lambda data: None),
     }
@@ -41,30 +38,54 @@ def without(term: str) -> Iterator[None]:
         yield
 
 
+def scene_trial(name: str, labelled: float) -> Trial:
+    scene = interventions.SCENES[name]
+    data, truth = interventions.scene_data(scene, labelled)
+    (images, values), effects = Split(data.test.images, truth).sample(512), {effect for _, effect in scene.edges}
+
+    def ratios(model: ConceptModel) -> dict[str, float]:
+        each = interventions.error_ratios(model, scene, images, values).items()
+        sides = {"causes": False, "effects": True}
+        return {
+            title: float(np.mean([x for own, x in each if (own in effects) == side])) for title, side in sides.items()
+        }
+
+    return data, ratios
+
+
+def yale_trial(folder: Path) -> Trial:
+    data = yale.load(folder)
+    return data, partial(yale.error_ratios, data=data)
+
+
 def main(
+    faces: Annotated[Path | None, Option(help="Yale B's folder, for the terms that serve photographs.")] = None,
     term: Annotated[list[str] | None, Option(help="Repeatable; by default all.")] = None,
     steps: int = 1000,
     seed: int = 0,
     runs: Runs = Path("runs"),
 ) -> None:
-    print("| scene | without | error ratio, causes | error ratio, effects | concept error | PSNR |")
-    print("|---|---" + "|--:" * 4 + "|")
-    for (name, labelled), terms in TRIALS.items():
+    """Each term is tried on the kind of set that it is meant for."""
+    trials = {
+        "pendulum-1": (partial(scene_trial, "pendulum", 1), ["reconstruction", "label", "gate_rate", "consistency"]),
+        "pendulum-0.005": (partial(scene_trial, "pendulum", 0.005), ["prior", "gauges"]),
+        "flow-24": (partial(scene_trial, "flow", 24), ["prior"]),
+    }
+    if faces:
+        trials["yale"] = partial(yale_trial, faces), ["kl_extra", "leakage"]
+    print("| set | without | error ratios | PSNR |\n|---|---|---|--:|")
+    for name, (prepare, terms) in trials.items():
         if not (chosen := [each for each in terms if each in (term or terms)]):
             continue
-        scene = SCENES[name]
-        data, truth = scene_data(scene, labelled)
-        (images, values), effects = Split(data.test.images, truth).sample(512), {effect for _, effect in scene.edges}
+        data, ratios = prepare()
+        images = as_floats(data.test.sample(512)[0])
         for each in ("nothing", *chosen):
             with without(each):
-                model = trained(data, seed, runs / f"ablation-{name}-{labelled:g}-{each}-{steps}-{seed}", steps=steps)
-            ratios, labels = error_ratios(model, scene, images, values), values[:, : len(data.concepts)]
-            means = [np.mean([x for own, x in ratios.items() if (own in effects) == side]) for side in (False, True)]
-            error = ((model.encode(images) - labels).abs().mean(0) / labels.std(0)).mean()
+                model = trained(data, seed, runs / f"ablation-{name}-{each}-{steps}-{seed}", steps=steps)
             with torch.no_grad():
-                psnr = cf.metrics.psnr(model.decode(model.infer(as_floats(images))), as_floats(images))
-            title = name if labelled == 1 else f"{name}, {labelled:.1%} labelled"
-            print(f"| {title} | {each} | {means[0]:.3f} | {means[1]:.3f} | {error:.3f} | {psnr:.1f} |", flush=True)
+                psnr = cf.metrics.psnr(model.decode(model.infer(images)), images)
+            cells = ", ".join(f"{title} {ratio:.3f}" for title, ratio in ratios(model).items())
+            print(f"| {name} | {each} | {cells} | {psnr:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 import json
 import resource
 import statistics
-import subprocess
-import sys
-import time
+import timeit
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -37,12 +38,12 @@ class Plain(pendulum.CausalVAE):
         return (heads[0] + heads[1] + heads[2] + heads[3]) / 4
 
 
-def step_for(way: str) -> Callable[[Tensor, Tensor], object]:
+def step_for(way: str, device: str) -> Callable[[Tensor, Tensor], object]:
     if way.startswith("Trainer"):
-        return original.Trainer(pendulum.CausalVAE(), precision=way.split()[-1]).step
+        return original.Trainer(pendulum.CausalVAE().to(device), precision=way.split()[-1]).step
     if way == WAYS[0]:
         backends.uses_reference = lambda *_: True
-    model = Plain() if way == WAYS[0] else pendulum.CausalVAE()
+    model = (Plain() if way == WAYS[0] else pendulum.CausalVAE()).to(device)
     optimiser = original.Adam(model) if "Adam" in way else torch.optim.Adam(model.parameters())
 
     def step(x: Tensor, label: Tensor) -> None:
@@ -66,29 +67,37 @@ def product_floor(precision: torch.dtype) -> float:
     return best * (2 * encoder + 3 * sum(heads)) / left.numel()
 
 
-def measured(way: str, steps: int) -> list[float]:
+def _measured(way: str, steps: int, device: str) -> tuple[float, float]:
     """A step's seconds, and the peak gigabytes."""
-    return json.loads(
-        subprocess.check_output([sys.executable, "-m", "bench.original", "--steps", str(steps), "--way", way])
-    )
-
-
-def main(steps: int = 3, way: Annotated[str | None, Option(hidden=True)] = None) -> None:
-    if way:
-        step, x, label, times = step_for(way), torch.rand(_BATCH, 4, 96, 96), torch.rand(_BATCH, 4), []
-        for _ in range(1 + steps):
-            start = time.perf_counter()
+    with torch.device(device):
+        step, x, label = step_for(way, device), torch.rand(_BATCH, 4, 96, 96), torch.rand(_BATCH, 4)
+    if device == "cuda":
+        for _ in range(6):  # until it is captured
             step(x, label)
-            times.append(time.perf_counter() - start)
-        print(
-            json.dumps([statistics.median(times[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9])
-        )
-        return
-    results = {way: measured(way, steps) for way in WAYS}
+        return in_turn({way: lambda: step(x, label)}, device, burst=0.1)[
+            way
+        ].median, torch.cuda.max_memory_allocated() / 1e9
+    times = timeit.repeat(lambda: step(x, label), number=1, repeat=1 + steps)
+    return statistics.median(times[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def measured(way: str, steps: int, device: str = "cpu") -> tuple[float, float]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_measured, way, steps, device).result()
+
+
+def main(
+    steps: int = 3,
+    device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
+    out: Annotated[Path | None, Option(help="A JSON file.")] = None,
+) -> None:
+    results = {way: measured(way, steps, device) for way in WAYS}
+    if out:
+        out.write_text(json.dumps(results))
     print("| | s a step | speed-up | peak GB | floor, s |\n|---|--:|--:|--:|--:|")
     for name, (seconds, peak) in results.items():
-        floor = f"{product_floor(PRECISIONS[name.split()[-1]]):.2f}" if "Trainer" in name else ""
-        print(f"| {name} | {seconds:.2f} | {results[WAYS[0]][0] / seconds:.1f}× | {peak:.1f} | {floor} |")
+        floor = f"{product_floor(PRECISIONS[name.split()[-1]]):.2f}" if "Trainer" in name and device == "cpu" else ""
+        print(f"| {name} | {seconds:.3g} | {results[WAYS[0]][0] / seconds:.1f}× | {peak:.1f} | {floor} |")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -66,7 +67,7 @@ def nsys_commands(program: list[str], out: Path, on_gpu: bool) -> list[list[str]
             "--quiet",
             "--force-export=true",
             f"--report={reports}",
-            "--filter-nvtx=measured@cvae-fast",
+            "--filter-nvtx=measured" + "@cvae-fast" * bool(find_spec("nvtx")),
             f"{out}.nsys-rep",
         ],
     ]

@@ -12,6 +12,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from cvae_fast.capture import Captured
+
 Key = TypeVar("Key")
 Call = Callable[[], object]
 
@@ -41,16 +43,20 @@ def in_turn(calls: Mapping[Key, Call], device: str, rounds: int = 9, burst: floa
     return {key: Time(median, (high - low) / median) for key, (low, median, high) in quartiles.items()}
 
 
-def graphed(call: Call) -> Call:
-    """The call's GPU work, replayed as a CUDA graph."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            call()
-    with torch.cuda.graph(graph, stream=stream):
+def graphed(call: Call, must: bool = True) -> Call:
+    """The call's GPU work, replayed as a CUDA graph. One that cannot be stays as it is, unless it `must`."""
+
+    def with_a_result(_: torch.Tensor) -> torch.Tensor:
         call()
-    return graph.replay
+        return nothing
+
+    captured, nothing = Captured(with_a_result), torch.empty(0, device="cuda")
+    while not (captured.graph or captured.obstacle):
+        captured(nothing)
+    if must and captured.obstacle:
+        raise RuntimeError(f"it cannot be captured: {captured.obstacle}")
+    # The closure also keeps the call's tensors alive.
+    return lambda: captured.graph.replay() if captured.graph else call()
 
 
 def peak_bytes(call: Call, device: str) -> int:

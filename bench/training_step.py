@@ -34,8 +34,8 @@ def workload(device: torch.device) -> tuple[CausalVAE, Batches]:
 
 def ours(model: CausalVAE, batches: Batches) -> Call:
     recipe = model.recipe(0)
-    _, step = prepare_step(recipe.stages[-1], Optimisers(recipe, model.device, distributed=False), model.device)
-    return lambda: step(*batches(0, 0.7))
+    _, step = prepare_step(recipe.stages[-1], Optimisers(recipe, model.device, distributed=False), batches)
+    return lambda: step(*batches.draw(0, 0.7))
 
 
 def eager(model: CausalVAE, batches: Batches) -> Call:

@@ -13,20 +13,21 @@ import typer
 
 import cvae_fast as cf
 from bench.models import Picture, Runs, save_rows, trained
+from cvae_fast.data.dataset import Data
 from cvae_fast.data.pixels import as_floats
+from cvae_fast.models.interface import ConceptModel
 
 _NAME = re.compile(r"yaleB(\d+)_P00A(.\d+)E(.\d+)\.pgm")
 
 
-def main(folder: Path, seed: int = 0, runs: Runs = Path("runs"), picture: Picture = None) -> None:
+def load(folder: Path) -> Data:
     found = [(path, match) for path in sorted(folder.rglob("*.pgm")) if (match := _NAME.fullmatch(path.name))]
-    labels = pd.DataFrame(
-        [[*map(int, match.groups())] for _, match in found], columns=["person", "azimuth", "elevation"]
-    )
-    data = cf.load_data([path for path, _ in found], labels)
-    model, rng = trained(data, seed, runs / f"yale-{seed}"), np.random.default_rng(0)
-    print(*(f"{x.name} is {x.kind}" for x in data.variables), sep="; ")
-    print(cf.graph.describe(model.graph))
+    labels = [[*map(int, match.groups())] for _, match in found]
+    return cf.load_data([path for path, _ in found], pd.DataFrame(labels, columns=["person", "azimuth", "elevation"]))
+
+
+def error_ratios(model: ConceptModel, data: Data, picture: Path | None = None) -> dict[str, float]:
+    ratios, rng = {}, np.random.default_rng(0)
     photographs = {
         tuple(row): x for split in data.splits for row, x in zip(split.labels.tolist(), split.images, strict=True)
     }
@@ -38,9 +39,19 @@ def main(folder: Path, seed: int = 0, runs: Runs = Path("runs"), picture: Pictur
         given, wanted = as_floats(data.test.images[exists]), wanted[exists]
         truth = as_floats(torch.stack([photographs[tuple(row)] for row in wanted.tolist()]))
         result = model.counterfactual(given, {data.concepts[i]: wanted[:, i] for i in columns}).images
-        print(f"set {title}: error ratio {cf.metrics.error_ratio(result, truth, given):.3f} on {len(given)} pictures")
+        ratios[title] = cf.metrics.error_ratio(result, truth, given)
         rows |= {f"before {title}": given[::40], f"set {title}": result[::40], f"{title}, real": truth[::40]}
     save_rows(rows, picture)
+    return ratios
+
+
+def main(folder: Path, seed: int = 0, runs: Runs = Path("runs"), picture: Picture = None) -> None:
+    data = load(folder)
+    model = trained(data, seed, runs / f"yale-{seed}")
+    print(*(f"{x.name} is {x.kind}" for x in data.variables), sep="; ")
+    print(cf.graph.describe(model.graph))
+    for title, ratio in error_ratios(model, data, picture).items():
+        print(f"set {title}: error ratio {ratio:.3f}")
 
 
 if __name__ == "__main__":

@@ -14,14 +14,14 @@ namespace cvae {
 
 inline void bind_problem(pybind11::module_& module) {
   const auto make = [](bool solve, bool mix, bool acyclicity, Index graphs, Index batch, Index n, Index d, Index hidden,
-                       Index d_out, bool paired, double scale, Index multiprocessors, bool keeps_hidden,
-                       const std::string& dtype) {
+                       Index d_out, bool paired, double scale, Index multiprocessors, Index shared_bytes,
+                       bool keeps_hidden, const std::string& dtype) {
     static const std::map<std::string, Dtype> dtypes{{"torch.float32", Dtype::float32},
                                                      {"torch.float64", Dtype::float64},
                                                      {"torch.bfloat16", Dtype::bfloat16},
                                                      {"torch.float16", Dtype::float16}};
-    return Problem{solve,  mix,          acyclicity,       graphs, batch,          n, d, hidden, d_out,
-                   paired, keeps_hidden, dtypes.at(dtype), scale,  multiprocessors};
+    return Problem{solve,  mix,          acyclicity,       graphs, batch,           n,           d, hidden, d_out,
+                   paired, keeps_hidden, dtypes.at(dtype), scale,  multiprocessors, shared_bytes};
   };
   pybind11::class_<Problem>(module, "Problem", pybind11::module_local()).def(pybind11::init(make));
 }

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import ParamSpec, TypeVar
 
+import torch
 from torch.profiler import record_function
 
 P = ParamSpec("P")
@@ -13,14 +14,18 @@ R = TypeVar("R")
 
 # "nvtx" or "torch". Nsight sets the second variable for the processes that it starts.
 _PROFILER = os.environ.get("CVAE_FAST_PROFILE") or ("nvtx" if "NVTX_INJECTION64_PATH" in os.environ else None)
-# Without the package, a program still runs under Nsight, only without our ranges.
-ENABLED = _PROFILER == "torch" or (_PROFILER == "nvtx" and find_spec("nvtx") is not None)
+# torch's own ranges have no domain, and only its CUDA builds have them. With neither, a program runs without ours.
+_HAS_NVTX = find_spec("nvtx") is not None
+ENABLED = _PROFILER == "torch" or (_PROFILER == "nvtx" and (_HAS_NVTX or torch.version.cuda is not None))
 _NOTHING = nullcontext()
 
 
 @contextmanager
 def _range(name: str) -> Iterator[None]:
-    if _PROFILER == "nvtx":
+    if _PROFILER == "nvtx" and not _HAS_NVTX:
+        with torch.cuda.nvtx.range(name):
+            yield
+    elif _PROFILER == "nvtx":
         import nvtx
 
         with nvtx.annotate(name, domain="cvae-fast"):

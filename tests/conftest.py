@@ -21,6 +21,14 @@ def outside_data():
     return Path(os.environ["CVAE_FAST_TEST_DATA"])
 
 
+@pytest.fixture(autouse=True, scope="session")
+def train_on_the_cpu():
+    """Many tests compare bits. Those for a GPU ask for it by name."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cvae_fast.train.devices.best_device", lambda: "cpu")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CVAE_FAST_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))

@@ -29,16 +29,24 @@ def forget_plans():
     dispatch._eager_plan.cache_clear()
 
 
-def pretend_cpu_is_gpu(monkeypatch, multiprocessors=1):
+def pretend_cpu_is_gpu(monkeypatch, multiprocessors=1, capability=90, shared_bytes=99 << 10):
     """Replaces what torch says about the card, and nothing of ours but the name of the device type."""
     from cvae_fast.ops import backends
 
     monkeypatch.setattr(backends, "GPU", "cpu")
+    card = SimpleNamespace(
+        major=capability // 10,
+        minor=capability % 10,
+        multi_processor_count=multiprocessors,
+        shared_memory_per_block_optin=shared_bytes,
+    )
     cuda = SimpleNamespace(
         is_available=lambda: True,
         device=lambda index: nullcontext(),
         current_stream=lambda index: SimpleNamespace(cuda_stream=STREAM),
-        get_device_properties=lambda device: SimpleNamespace(major=9, multi_processor_count=multiprocessors),
+        current_device=lambda: 0,
+        get_arch_list=lambda: ["sm_75", "sm_90", "compute_120"],
+        get_device_properties=lambda device: card,
     )
     monkeypatch.setattr(backends, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
 

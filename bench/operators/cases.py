@@ -16,6 +16,7 @@ from cvae_fast.ops.reference import Parents
 
 STRUCTURAL = "structural_solve"
 NAMES = (*OPERATORS, STRUCTURAL)
+_DTYPE_WORDS = {"bfloat16": "bf16", "float16": "fp16"}
 
 
 class Shape(NamedTuple):
@@ -102,7 +103,8 @@ class Point(NamedTuple):
         B, n, d, _, _, G, _ = self.shape
         sizes = {"acyclicity": f"n={n}", "causal_solve": f"{B},{n},{d}"}.get(self.operator)
         shape = str(self.shape) if sizes is None else sizes + ("" if G is None else f",G={G}")
-        return f"{self.operator} {shape}{'' if self.dtype == 'float32' else ' bf16'}{'' if self.all_threads else ' 1t'}"
+        words = self.operator, shape, _DTYPE_WORDS.get(self.dtype), "" if self.all_threads else "1t"
+        return " ".join(filter(None, words))
 
 
 def parse_shape(text: str) -> Shape:
@@ -112,33 +114,37 @@ def parse_shape(text: str) -> Shape:
     return Shape(int(B), int(n), int(d), int(H), "shared" not in extras, **named)
 
 
-def _points(operator: str, *lines: str) -> list[Point]:
-    words = [line.split() for line in lines]
-    return [Point(operator, parse_shape(w[0]), "bfloat16" if "bf16" in w else "float32", "1t" not in w) for w in words]
+def points(operator: str, *lines: str) -> list[Point]:
+    """Each line is a shape, and then any of bf16, fp16 and 1t."""
+    found = []
+    for shape, *words in map(str.split, lines):
+        dtype = next((dtype for dtype, word in _DTYPE_WORDS.items() if word in words), "float32")
+        found.append(Point(operator, parse_shape(shape), dtype, "1t" not in words))
+    return found
 
 
 GRID = [
-    *_points(
+    *points(
         "causal_solve",
         "64,4,4,1 1t", "1,2,1,1", "256,16,8,1", "1000,11,1,1 1t", "1024,64,16,1",
         "65536,4,4,1", "100,200,3,1", "32,512,4,1 1t", "48,5,3,1,G=1024", "3000,24,6,1 bf16",
     ),
-    *_points(
+    *points(
         "acyclicity",
         "0,4,1,1 1t", "0,11,1,1", "0,50,1,1 1t", "0,128,1,1", "0,300,1,1 1t", "0,512,1,1",
         "0,20,1,1,G=64 bf16", "0,8,1,1,G=1024",
     ),
-    *_points(
+    *points(
         "masked_mix",
         "64,4,4,32 1t", "64,4,4,32,shared", "1,7,3,16", "256,16,8,32 1t", "1024,64,16,32", "65536,4,4,32,shared",
         "5000,10,1,16", "100,20,1,16,G=64", "1500,12,48,128,shared 1t", "2048,8,8,32 bf16", "16,512,2,16,shared",
     ),
-    *_points(
+    *points(
         "causal_block",
         "64,4,4,32 1t", "64,4,4,32,shared bf16", "1,4,64,128", "256,16,8,32", "1024,64,16,32,shared", "30000,3,2,16 1t",
         "100,11,5,32 1t", "128,100,2,16", "32,4,1,16,G=1024", "200,6,12,128,shared,G=64", "500,40,4,32 bf16",
     ),
-    *_points(
+    *points(
         STRUCTURAL,
         "128,4,1,48 1t", "1,10,1,48", "128,50,1,48", "2000,10,1,48 1t", "20000,50,1,32", "256,200,1,16 1t",
         "512,12,8,48", "300,10,1,48,G=32", "1024,16,4,32 bf16",
@@ -148,20 +154,20 @@ GRID = [
 
 def random_points(count: int, seed: int | None) -> list[Point]:
     """Of the fused stages. Log-uniform over the grid's ranges, among the calls under 10 GFLOP and 256 MB a tensor."""
-    rng, points = random.Random(seed), list[Point]()
+    rng, found = random.Random(seed), list[Point]()
 
     def between(low: int, high: int) -> int:
         return round(low * (high / low) ** rng.random())
 
-    while len(points) < count:
+    while len(found) < count:
         B, n, d, H = between(1, 65536), between(2, 512), between(1, 64), rng.choice([16, 32, 128])
         shape = Shape(B, n, d, H, rng.random() < 0.5, rng.choice([None, None, None, 64, 1024]))
-        operator = list(OPERATORS)[len(points) % len(OPERATORS)]
+        operator = list(OPERATORS)[len(found) % len(OPERATORS)]
         point = Point(operator, shape, rng.choice(["float32"] * 3 + ["bfloat16"]), rng.random() < 0.5)
         hidden = (shape.G or 1) * B * n * H * OPERATORS[operator].mix
         if sum(flops(point)) < 1e10 and max(hidden, traffic(point)[1] // 8) < 1 << 26:
-            points.append(point)
-    return points
+            found.append(point)
+    return found
 
 
 def flops(point: Point) -> tuple[float, float]:

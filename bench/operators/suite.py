@@ -1,7 +1,9 @@
 """Measures one point: checks every contender, then times them in turn."""
 
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -82,8 +84,20 @@ def _check_rival(found: Sequence[Tensor], expected: Sequence[Tensor], point: Poi
     accuracy.assert_close(found, expected, torch.bfloat16)
 
 
-def _contenders(point: Point, inputs: list[Tensor], compiling: bool) -> dict[str, dict[str, Call]]:
-    stages = _eager_stages(point, inputs)
+@contextmanager
+def _noting(faults: dict[str, str], what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        faults[what] = traceback.format_exc().splitlines()[-1]
+        print(f"FAULT in {what}:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+
+
+def _contenders(
+    point: Point, inputs: list[Tensor], compiling: bool, faults: dict[str, str]
+) -> dict[str, dict[str, Call]]:
+    """Those that give the right numbers."""
+    stages, calls = _eager_stages(point, inputs), {}
     functions = {name: cases.timed_function(point.operator, inputs, name) for name in _our_backends(point, inputs)}
     contenders: dict[str, Function] = {**functions, "eager": _joined(stages)}
     if compiling:
@@ -91,17 +105,20 @@ def _contenders(point: Point, inputs: list[Tensor], compiling: bool) -> dict[str
         contenders["compiled"] = torch.compile(contenders["eager"], dynamic=False)
     expected = accuracy.outputs_and_gradients(cases.function(point.operator), accuracy.in_float64(inputs))
     for name, function in contenders.items():
-        found = accuracy.outputs_and_gradients(function, inputs)
-        accuracy.assert_close(found, expected, inputs[0].dtype) if name in OURS else _check_rival(
-            found, expected, point
-        )
-    calls = {name: passes(function, inputs) for name, function in contenders.items()}
+        with _noting(faults, f"{point}, {name}"):
+            found = accuracy.outputs_and_gradients(function, inputs)
+            if name in OURS:
+                accuracy.assert_close(found, expected, inputs[0].dtype)
+            else:
+                _check_rival(found, expected, point)
+            calls[name] = passes(function, inputs)
     outputs = expected[: -len(inputs)]
     if "mix" in stages and point.shape.G is None and point.shape.n <= 64:
-        modules = rivals.PerConcept(*inputs[2:])
-        function = _joined(stages | {"mix": modules})
-        _check_rival(accuracy.as_tuple(function(*inputs)), outputs, point)
-        calls["authors"] = passes(function, inputs, [*inputs[:2], *modules.parameters()])
+        with _noting(faults, f"{point}, authors"):
+            modules = rivals.PerConcept(*inputs[2:]).to(inputs[0].device)
+            function = _joined(stages | {"mix": modules})
+            _check_rival(accuracy.as_tuple(function(*inputs)), outputs, point)
+            calls["authors"] = passes(function, inputs, [*inputs[:2], *modules.parameters()])
     return calls | {"empty": passes(partial(_Empty.apply, [x.shape for x in outputs]), inputs)}
 
 
@@ -109,26 +126,30 @@ def _replayed(calls: dict[str, dict[str, Call]]) -> dict[str, dict[str, Call]]:
     """Everyone as a CUDA graph, as torch.compile's "reduce-overhead" would; and two without, for scale."""
     replays = {f"{name}, no graph": calls[name] for name in ("auto", "eager")}
     for name in calls.keys() - {"empty"}:
-        try:
-            replays[name] = {which: graphed(call) for which, call in calls[name].items()}
-        except RuntimeError as error:
-            if name in OURS:
-                raise
-            print(f"{name} cannot be captured, and runs as it is: {error}", file=sys.stderr)
-            replays[name] = calls[name]
+        replays[name] = {which: graphed(call, must=name in OURS) for which, call in calls[name].items()}
     tick = graphed(torch.zeros(1, device="cuda").zero_)
     return replays | {"empty": dict.fromkeys(PASSES, tick)}
 
 
-def measure(point: Point, device: str, threads: int, compiling: bool) -> dict[str, Any]:
-    torch.set_num_threads(threads := threads if point.all_threads else 1)
-    inputs = cases.arguments(point.operator, point.shape, getattr(torch, point.dtype), device)
-    calls = _contenders(point, inputs, compiling)
+def measure(
+    point: Point, device: str, threads: int, compiling: bool, rounds: int, faults: dict[str, str]
+) -> dict[str, Any] | None:
+    """Whatever fails is added to `faults`, and the rest goes on. With no `rounds` it only checks."""
+    with _noting(faults, str(point)):
+        torch.set_num_threads(threads := threads if point.all_threads else 1)
+        inputs = cases.arguments(point.operator, point.shape, getattr(torch, point.dtype), device)
+        calls = _contenders(point, inputs, compiling, faults)
+        if rounds and {"auto", "eager"} <= calls.keys():
+            return _timed(point, calls, device, threads, rounds)
+    return None
+
+
+def _timed(point: Point, calls: dict[str, dict[str, Call]], device: str, threads: int, rounds: int) -> dict[str, Any]:
     memory = {name: peak_bytes(calls[name]["both"], device) for name in calls.keys() - {"empty"}}
     calls = _replayed(calls) if device == "cuda" else calls
     record: dict[str, Any] = {"point": str(point), "operator": point.operator, "batch": point.shape.B, "bytes": memory}
     for count, which in enumerate(PASSES, 1):
-        times = in_turn({name: each[which] for name, each in calls.items()}, device)
+        times = in_turn({name: each[which] for name, each in calls.items()}, device, rounds)
         flops, traffic = sum(cases.flops(point)[:count]), sum(cases.traffic(point)[:count])
         peak = ceilings(device, threads, traffic < _CACHE_BYTES)
         others = [name for name in times if name.split(",")[0] not in (*OURS, "empty")]

@@ -48,6 +48,8 @@ def row(record: Record) -> str:
         f"{share_of_floor(record):.0%}",
         "{:.1f} / {:.1f}".format(*memory),
     ]
+    backends = [f"{name} {_time(record, name)}" for name in ("cuda", "triton") if name in record["both"]["times"]]
+    cells[1] += f" ({', '.join(backends)})" if backends else ""
     return f"| {' | '.join(cells)} |"
 
 

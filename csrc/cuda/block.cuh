@@ -13,27 +13,64 @@ constexpr int kBlocksPerMultiprocessor = 4;  // which leaves a thread 128 regist
 constexpr unsigned kWholeWarp = 0xffffffff;
 // A thread keeps this many samples' sums in registers, to use each weight that it loads this many times.
 constexpr int kSamplesPerThread = 4;
+constexpr int kLoadsInFlight = 8;  // that a thread issues before it uses the first
 
 extern __shared__ float shared_memory[];
 
-// One graph's share of one of the caller's arrays, as float32.
+// Numbers of one type, read as float32.
+template <Dtype kDtype>
+struct Typed {
+  const void* data;
+
+  __device__ __forceinline__ float operator[](int at) const {
+    if constexpr (kDtype == Dtype::float32) return static_cast<const float*>(data)[at];
+    const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[at];
+    return kDtype == Dtype::bfloat16 ? from_bfloat16(bits) : from_float16(bits);
+  }
+};
+
+// One graph's share of one of the caller's arrays.
 struct Array {
   void* data;
-  Index offset;
   Dtype dtype;
 
-  __device__ float operator[](Index at) const {
-    if (dtype == Dtype::float32) return static_cast<const float*>(data)[offset + at];
-    const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[offset + at];
-    return dtype == Dtype::bfloat16 ? from_bfloat16(bits) : from_float16(bits);
+  // Calls `body` with the Typed numbers. A test of the dtype at each load would make it wait for the one before.
+  template <class Body>
+  __device__ __forceinline__ void typed(Body body) const {
+    if (dtype == Dtype::float32)
+      body(Typed<Dtype::float32>{data});
+    else if (dtype == Dtype::bfloat16)
+      body(Typed<Dtype::bfloat16>{data});
+    else
+      body(Typed<Dtype::float16>{data});
   }
 
-  __device__ void set(Index at, float value) const {
+  // Shares `size` places among the block's threads, and gives emit(at, its number), or zero from `count` on.
+  template <class Emit>
+  __device__ __forceinline__ void read(int size, int count, Emit emit) const {
+#pragma unroll 1
+    for (int first = threadIdx.x; first < size; first += kLoadsInFlight * kThreads) {
+      float values[kLoadsInFlight];
+      typed([&](auto numbers) {
+#pragma unroll
+        for (int k = 0; k < kLoadsInFlight; ++k)
+          values[k] = first + k * kThreads < count ? numbers[first + k * kThreads] : 0.f;
+      });
+#pragma unroll
+      for (int k = 0; k < kLoadsInFlight; ++k)
+        if (first + k * kThreads < size) emit(first + k * kThreads, values[k]);
+    }
+  }
+
+  __device__ __forceinline__ void copy_to(float* to, int size) const {
+    read(size, size, [&](int at, float value) { to[at] = value; });
+  }
+
+  __device__ void set(int at, float value) const {
     if (dtype == Dtype::float32)
-      static_cast<float*>(data)[offset + at] = value;
+      static_cast<float*>(data)[at] = value;
     else
-      static_cast<std::uint16_t*>(data)[offset + at] =
-          dtype == Dtype::bfloat16 ? to_bfloat16(value) : to_float16(value);
+      static_cast<std::uint16_t*>(data)[at] = dtype == Dtype::bfloat16 ? to_bfloat16(value) : to_float16(value);
   }
 };
 
@@ -46,9 +83,11 @@ struct Layout {
   // A sample's row in shared memory has an odd length, so that neighbouring samples use different banks.
   int z_row, hidden_row, y_row;
   int A, inverse, grad_A, z, other_z, grad_z, activations, grad_pre, grad_y, shared_floats;
+  bool staged;  // whether the weights are in shared memory too, with rows of w1 at an odd distance
+  int w1_row, w1, b1, w2, b2;
 
   __device__ Array slice(const void* data, Index graph, Index size) const {
-    return {const_cast<void*>(data), graph * size, p.dtype};
+    return {static_cast<char*>(const_cast<void*>(data)) + graph * size * (p.dtype == Dtype::float32 ? 4 : 2), p.dtype};
   }
   // The samples from `first` on, of an array [G,B,n,width].
   __device__ Array samples(const void* data, Index graph, Index first, int width) const {
@@ -81,7 +120,7 @@ __device__ __forceinline__ float warp_sum(float value) {
 
 // Copies `count` samples into a tile, and fills the rest of it with zeros.
 __device__ __forceinline__ void load_tile(const Layout& l, float* tile, int row, Array from, int count, int width) {
-  for_cells(l.tile, width, [&](int t, int k) { tile[t * row + k] = t < count ? from[t * width + k] : 0.f; });
+  from.read(l.tile * width, count * width, [&](int at, float value) { tile[at / width * row + at % width] = value; });
 }
 
 // Gives emit(t, i·d + k, Σ_j matrix[i·row_step + j·column_step] · tile[t, j, k]).

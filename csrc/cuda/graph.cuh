@@ -8,7 +8,7 @@ namespace cvae::cuda {
 // inverse = (I - A^T)^-1 by one warp: Gauss-Jordan elimination with partial pivoting, a row in each lane's
 // registers. Rows stay in their lanes, and the final store permutes.
 template <int kN>
-__device__ __forceinline__ void invert_in_warp(float* inverse, const float* A, int n) {
+__device__ __forceinline__ void invert_up_to(float* inverse, const float* A, int n) {
   const int lane = threadIdx.x;
   float row[kN];
   int pivots[kN], own_step = lane < n ? -1 : n;
@@ -35,6 +35,13 @@ __device__ __forceinline__ void invert_in_warp(float* inverse, const float* A, i
 #pragma unroll
   for (int c = 0; c < kN; ++c)
     if (lane < n && c < n) inverse[own_step * n + pivots[c]] = row[c];
+}
+
+__device__ __forceinline__ void invert_in_warp(float* inverse, const float* A, int n) {
+  if (n <= 4) return invert_up_to<4>(inverse, A, n);
+  if (n <= 8) return invert_up_to<8>(inverse, A, n);
+  if (n <= 16) return invert_up_to<16>(inverse, A, n);
+  invert_up_to<kLargestN>(inverse, A, n);
 }
 
 // I + out = (I + a)(I + b)

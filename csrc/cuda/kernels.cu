@@ -10,19 +10,19 @@ namespace {
 
 // Each graph has `parts` blocks for its batch, and one more for the acyclicity term. Every batch block
 // inverts for itself, which is quicker than waiting for another to.
-template <int kN>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     causal_forward(const __grid_constant__ Layout l, const Forward io) {
   const int blocks = l.parts + l.p.acyclicity, part = blockIdx.x % blocks, n = l.n, width = n * l.d;
   const Index graph = blockIdx.x / blocks;
   float *A = shared_memory + l.A, *inverse = shared_memory + l.inverse, *z = shared_memory + l.z;
   float* saved = static_cast<float*>(io.saved) + graph * l.p.saved_per_graph();
-  const Array given_A = l.slice(io.A, graph, n * n);
-  for_cells(1, n * n, [&](int, int at) { A[at] = given_A[at]; });
+  const Weights weights(l, graph, io.w1, io.b1, io.w2, io.b2);
+  l.slice(io.A, graph, n * n).copy_to(A, n * n);
+  if (part < l.parts) weights.stage(l);
   __syncthreads();
   if (part == l.parts) return acyclicity(l, A, inverse, l.slice(io.h, graph, 1), saved + l.p.slope_offset());
   if (l.p.solve) {
-    if (threadIdx.x < kWarp) invert_in_warp<kN>(inverse, A, n);
+    if (threadIdx.x < kWarp) invert_in_warp(inverse, A, n);
     __syncthreads();
     if (part == 0) for_cells(1, n * n, [&](int, int at) { saved[at] = inverse[at]; });
   }
@@ -40,8 +40,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       __syncthreads();
     }
     if (l.p.mix)
-      Mixer(l, graph, io.w1, io.b1, io.w2)
-          .forward(l.slice(io.b2, graph, n * l.d_out), l.samples(io.y, graph, first, l.d_out), count);
+      with_mixer(l, weights, [&](auto mixer) { mixer.forward(l.samples(io.y, graph, first, l.d_out), count); });
   }
 }
 
@@ -53,8 +52,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   float *inverse = shared_memory + l.inverse, *grad_A = shared_memory + l.grad_A, *z = shared_memory + l.z;
   float *grad_z = shared_memory + l.grad_z, *grad_eps = shared_memory + l.other_z;
   float* sums = workspace + Index{blockIdx.x} * SumOffsets(l).total;
+  const Weights weights(l, graph, io.w1, io.b1, io.w2, nullptr);
+  weights.stage(l);
+  l.slice(io.A, graph, n * n).copy_to(shared_memory + l.A, n * n);
   for_cells(1, n * n, [&](int, int at) {
-    shared_memory[l.A + at] = l.slice(io.A, graph, n * n)[at];
     if (l.p.solve) inverse[at] = static_cast<const float*>(io.saved)[graph * l.p.saved_per_graph() + at];
     grad_A[at] = 0;
   });
@@ -67,13 +68,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     if (l.p.mix) {
       load_tile(l, shared_memory + l.grad_y, l.y_row, l.samples(io.grad_y, graph, first, l.d_out), count, n * l.d_out);
       __syncthreads();
-      Mixer(l, graph, io.w1, io.b1, io.w2).backward(sums, first == Index{part} * l.tile, count);
+      with_mixer(l, weights, [&](auto mixer) { mixer.backward(sums, first == Index{part} * l.tile, count); });
     }
     if (l.p.solve) {
-      const Array upstream = l.samples(io.grad_z, graph, first, l.d);
-      for_cells(l.tile, width, [&](int t, int at) {
-        float& total = grad_z[t * l.z_row + at];
-        total = t < count ? upstream[t * width + at] + (l.p.mix ? total : 0.f) : 0.f;
+      l.samples(io.grad_z, graph, first, l.d).read(l.tile * width, count * width, [&](int at, float upstream) {
+        float& total = grad_z[at / width * l.z_row + at % width];
+        total = upstream + (l.p.mix && at < count * width ? total : 0.f);
       });
       __syncthreads();
       along_concepts(l, inverse, 1, n, grad_z, [&](int t, int at, float total) {
@@ -90,18 +90,26 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   for_cells(1, n * n, [&](int, int at) { sums[at] = grad_A[at]; });
 }
 
-// Adds the parts in a fixed order, and the acyclicity term's gradient.
+// Adds the parts in a fixed tree, and the acyclicity term's gradient.
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     causal_sum_parts(const __grid_constant__ Layout l, const Backward io, const float* workspace) {
   const SumOffsets offsets(l);
   const Index cell = Index{blockIdx.x} * kThreads + threadIdx.x, graph = cell / offsets.total;
   const int at = cell % offsets.total;
   if (graph >= l.p.graphs) return;
-  float total = 0;
-  for (int part = 0; part < l.parts; ++part) total += workspace[(graph * l.parts + part) * offsets.total + at];
+  constexpr int kLanes = 2 * kLoadsInFlight;
+  const float* own = workspace + graph * l.parts * offsets.total + at;
+  float lanes[kLanes] = {};
+#pragma unroll 1
+  for (int first = 0; first < l.parts; first += kLanes)
+#pragma unroll
+    for (int k = 0; k < kLanes; ++k) lanes[k] += first + k < l.parts ? own[Index{first + k} * offsets.total] : 0.f;
+#pragma unroll
+  for (int k = kLanes - 1; k > 0; --k) lanes[(k - 1) / 2] += lanes[k];
+  float total = lanes[0];
   if (at < offsets.w1 && l.p.acyclicity) {
     const float* slope = static_cast<const float*>(io.saved) + graph * l.p.saved_per_graph() + l.p.slope_offset();
-    total += l.slice(io.grad_h, graph, 1)[0] * slope[at];
+    l.slice(io.grad_h, graph, 1).typed([&](auto grad_h) { total += grad_h[0] * slope[at]; });
   }
   const auto deliver = [&](void* to, int begin, int end) {
     if (begin <= at && at < end) l.slice(to, graph, end - begin).set(at - begin, total);
@@ -115,17 +123,28 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
 constexpr Index kDefaultSharedFloats = (48 << 10) / 4, kMostSharedFloats = (96 << 10) / 4;
 constexpr Index kMostWorkspaceFloats = 16 << 20;
+// Every block copies its graph's weights. With more than these, that costs more than Triton's extra launches.
+constexpr Index kMostStagedFloats = 16 << 10;
 
 // What one sample takes in backward, which needs more than forward.
 Index floats_per_sample(const Problem& p) { return p.n * (3 * p.d + 2 * p.hidden + p.d_out) + 6; }
+
+Index fewest_floats(const Problem& p) { return 4 * p.n * p.n + kSamplesPerThread * floats_per_sample(p); }
+
+Index most_floats(const Problem& p) { return lesser(kMostSharedFloats, p.shared_bytes / 4); }
+
+Index weight_floats(const Problem& p) {
+  return p.mix * p.n * (p.inputs_per_concept() * (p.hidden | 1) + p.hidden * (1 + p.d_out) + p.d_out);
+}
 
 Layout layout_of(const Problem& p) {
   Layout l{};
   l.p = p, l.n = p.n, l.d = p.d, l.hidden = p.hidden, l.d_out = p.d_out, l.inputs = p.inputs_per_concept();
   l.z_row = l.n * l.d | 1, l.hidden_row = l.n * l.hidden | 1, l.y_row = l.n * l.d_out | 1;
+  l.staged = p.mix && fits_on_chip(p), l.w1_row = l.hidden | l.staged;
   // Small tiles until the GPU is busy; then larger ones, as far as shared memory goes.
   const Index busy_blocks = 2 * p.multiprocessors;
-  const Index room = (kDefaultSharedFloats - 4 * p.n * p.n) / floats_per_sample(p);
+  const Index room = (kDefaultSharedFloats - 4 * p.n * p.n - l.staged * weight_floats(p)) / floats_per_sample(p);
   const Index wanted = lesser(ceil_div(p.graphs * p.batch, busy_blocks), lesser<Index>(p.batch, 64));
   l.tile = kSamplesPerThread * greater<Index>(1, lesser(ceil_div(wanted, kSamplesPerThread), room / kSamplesPerThread));
   const Index most_parts =
@@ -141,6 +160,11 @@ Layout layout_of(const Problem& p) {
   l.activations = take(l.tile * l.hidden_row);
   l.grad_pre = take(l.tile * l.hidden_row);
   l.grad_y = take(l.tile * l.y_row);
+  if (!l.staged) return l;
+  l.w1 = take(l.n * l.inputs * l.w1_row);
+  l.b1 = take(l.n * l.hidden);
+  l.w2 = take(l.n * l.hidden * l.d_out);
+  l.b2 = take(l.n * l.d_out);
   return l;
 }
 
@@ -151,25 +175,34 @@ void check(cudaError_t error, const char* what) {
 }
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), Index blocks, Index shared_floats, Queue queue, Arguments... arguments) {
+void launch(void (*kernel)(Parameters...), Index blocks, Index shared_floats, Queue queue, const Layout& l,
+            Arguments... arguments) {
   if (blocks == 0) return;
   if (blocks > 0x7fffffff) throw std::runtime_error("cvae-fast: too many graphs for one CUDA launch");
   check(cudaSetDevice(queue.device), "select the device");
   if (shared_floats > kDefaultSharedFloats)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 4 * kMostSharedFloats),
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 4 * most_floats(l.p)),
           "reserve shared memory");
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(blocks);
   config.blockDim = dim3(kThreads);
   config.dynamicSmemBytes = 4 * shared_floats;
   config.stream = static_cast<cudaStream_t>(queue.stream);
-  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+  check(cudaLaunchKernelEx(&config, kernel, l, arguments...), "launch a kernel");
 }
 
 }  // namespace
 
-bool supports(const Problem& p) {
-  return p.n <= kLargestN && 4 * p.n * p.n + kSamplesPerThread * floats_per_sample(p) <= kMostSharedFloats;
+bool supports(const Problem& p) { return p.n <= kLargestN && fewest_floats(p) <= most_floats(p); }
+
+bool fits_on_chip(const Problem& p) {
+  return supports(p) && weight_floats(p) <= lesser(kMostStagedFloats, most_floats(p) - fewest_floats(p));
+}
+
+void check_device(int device) {
+  cudaFuncAttributes attributes;
+  check(cudaSetDevice(device), "select the device");
+  check(cudaFuncGetAttributes(&attributes, causal_sum_parts), "load its kernels");
 }
 
 Index workspace_size(const Problem& p) {
@@ -179,11 +212,7 @@ Index workspace_size(const Problem& p) {
 
 void forward(const Problem& p, const Forward& io, Queue queue) {
   const Layout l = layout_of(p);
-  const auto kernel = p.n <= 4    ? causal_forward<4>
-                      : p.n <= 8  ? causal_forward<8>
-                      : p.n <= 16 ? causal_forward<16>
-                                  : causal_forward<32>;
-  launch(kernel, p.graphs * (l.parts + p.acyclicity), l.shared_floats, queue, l, io);
+  launch(causal_forward, p.graphs * (l.parts + p.acyclicity), l.shared_floats, queue, l, io);
 }
 
 void backward(const Problem& p, const Backward& io, float* workspace, Queue queue) {

@@ -12,8 +12,12 @@ struct Queue {
   void* stream;
 };
 
-// Whether n is small enough, and one sample's activations fit in shared memory.
+// Whether n is small enough, and one sample's activations fit in the card's shared memory.
 bool supports(const Problem& p);
+// Whether the weights fit there too. Otherwise the kernels are slow.
+bool fits_on_chip(const Problem& p);
+// Throws if the driver is too old, or the module was not built for the card.
+void check_device(int device);
 // The float32 numbers that backward needs for its partial sums.
 Index workspace_size(const Problem& p);
 

@@ -5,21 +5,35 @@
 
 namespace cvae::cuda {
 
-struct Mixer {
-  const Layout& l;
-  Array w1, b1, w2;
-  const float *A, *z;
-  float *summed, *activations;
+// One graph's weights. Backward has no b2.
+struct Weights {
+  Array w1, b1, w2, b2;
 
-  __device__ Mixer(const Layout& layout, Index graph, const void* w1, const void* b1, const void* w2)
-      : l(layout),
-        w1(l.slice(w1, graph, l.n * l.inputs * l.hidden)),
+  __device__ Weights(const Layout& l, Index graph, const void* w1, const void* b1, const void* w2, const void* b2)
+      : w1(l.slice(w1, graph, l.n * l.inputs * l.hidden)),
         b1(l.slice(b1, graph, l.n * l.hidden)),
         w2(l.slice(w2, graph, l.n * l.hidden * l.d_out)),
-        A(shared_memory + l.A),
-        z(shared_memory + l.z),
-        summed(shared_memory + l.other_z),
-        activations(shared_memory + l.activations) {}
+        b2(l.slice(b2, b2 ? graph : 0, l.n * l.d_out)) {}
+
+  // A barrier must follow.
+  __device__ __forceinline__ void stage(const Layout& l) const {
+    if (!l.staged) return;
+    const int size = l.n * l.inputs * l.hidden;
+    w1.read(size, size,
+            [&](int at, float value) { shared_memory[l.w1 + at / l.hidden * l.w1_row + at % l.hidden] = value; });
+    b1.copy_to(shared_memory + l.b1, l.n * l.hidden);
+    w2.copy_to(shared_memory + l.w2, l.n * l.hidden * l.d_out);
+    if (b2.data) b2.copy_to(shared_memory + l.b2, l.n * l.d_out);
+  }
+};
+
+// `Numbers` are floats in shared memory, or Typed ones in the caller's arrays.
+template <class Numbers>
+struct Mixer {
+  const Layout& l;
+  Numbers w1, b1, w2, b2;
+  const float *A = shared_memory + l.A, *z = shared_memory + l.z;
+  float *summed = shared_memory + l.other_z, *activations = shared_memory + l.activations;
 
   // Fills `activations` from `z`. Ends with a barrier.
   __device__ __forceinline__ void activate() const {
@@ -34,7 +48,7 @@ struct Mixer {
       for (int j = 0, k = 0; k < l.inputs; ++j) {
         const float strength = l.p.paired ? A[j * l.n + i] : 1.f;
         for (; k < (j + 1) * l.d; ++k) {
-          const float weight = strength * w1[(i * l.inputs + k) * l.hidden + unit % l.hidden];
+          const float weight = strength * w1[(i * l.inputs + k) * l.w1_row + unit % l.hidden];
 #pragma unroll
           for (int t = 0; t < kSamplesPerThread; ++t) totals[t] += weight * x[t * l.z_row + k];
         }
@@ -49,7 +63,7 @@ struct Mixer {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void forward(Array b2, Array y, int count) const {
+  __device__ __forceinline__ void forward(Array y, int count) const {
     activate();
     for_cells(count, l.n * l.d_out, [&](int t, int at) {
       const int first = at / l.d_out * l.hidden;
@@ -77,7 +91,7 @@ struct Mixer {
     const auto back_to_input = [&](int t, int i, int k) {
       float total = 0;
       for (int h = 0; h < l.hidden; ++h)
-        total += w1[(i * l.inputs + k) * l.hidden + h] * grad_pre[t * l.hidden_row + i * l.hidden + h];
+        total += w1[(i * l.inputs + k) * l.w1_row + h] * grad_pre[t * l.hidden_row + i * l.hidden + h];
       return total;
     };
 
@@ -107,7 +121,7 @@ struct Mixer {
         for (int at = threadIdx.x % kWarp; at < block; at += kWarp) {
           const float grad =
               over_tile(z + j * l.d + at / l.hidden, l.z_row, grad_pre + i * l.hidden + at % l.hidden, l.hidden_row);
-          grad_strength += grad * w1[pair * block + at];
+          grad_strength += grad * w1[(pair * l.d + at / l.hidden) * l.w1_row + at % l.hidden];
           add(offsets.w1 + pair * block + at, grad * A[j * l.n + i]);
         }
         grad_strength = warp_sum(grad_strength);
@@ -134,5 +148,13 @@ struct Mixer {
     __syncthreads();
   }
 };
+
+// Calls `body` with the Mixer that suits where the weights are, and their dtype.
+template <class Body>
+__device__ __forceinline__ void with_mixer(const Layout& l, const Weights& given, Body body) {
+  const float* staged = shared_memory;
+  if (l.staged) return body(Mixer<const float*>{l, staged + l.w1, staged + l.b1, staged + l.w2, staged + l.b2});
+  given.w1.typed([&](auto w1) { body(Mixer<decltype(w1)>{l, w1, {given.b1.data}, {given.w2.data}, {given.b2.data}}); });
+}
 
 }  // namespace cvae::cuda

@@ -8,6 +8,8 @@ PYBIND11_MODULE(_cuda, module) {
   using namespace cvae;
   bind_problem(module);
   module.def("supports", cuda::supports);
+  module.def("fits_on_chip", cuda::fits_on_chip);
+  module.def("check_device", cuda::check_device);
   module.def("workspace_size", cuda::workspace_size);
   module.def("forward", [](const Problem& p, const py::tuple& tensors, int device, std::uintptr_t stream) {
     cuda::forward(p, pointers_of<Forward>(tensors), {device, reinterpret_cast<void*>(stream)});

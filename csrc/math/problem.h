@@ -23,7 +23,7 @@ struct Problem {
   bool keeps_hidden;
   Dtype dtype;
   double scale;
-  Index multiprocessors;  // of the GPU
+  Index multiprocessors, shared_bytes;  // of the GPU; the second is the most for one block
 
   CVAE_HOST_DEVICE Index inputs_per_concept() const { return paired ? n * d : d; }
   // Each graph saves those that it has of (I - A^T)^-1, dH/dA and the hidden layer, in that order.

@@ -11,9 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-import clevercsv
 import pandas as pd
-from bs4 import UnicodeDammit
 
 from cvae_fast.causal.kinds import IDENTIFIER
 from cvae_fast.data.pixels import SUFFIXES
@@ -50,6 +48,8 @@ def parse_table(file: IO[bytes], path: str | Path) -> pd.DataFrame:
 
 
 def _text_of(content: bytes, path: str | Path) -> str:
+    from bs4 import UnicodeDammit  # here, since only sheets need it
+
     text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup if content else ""
     if text is None or "\0" in text:
         raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; save it as CSV UTF-8 or as .xlsx")
@@ -92,6 +92,8 @@ def _workbook_rows(content: bytes, path: str | Path) -> Rows:
 
 
 def _text_rows(content: bytes, path: str | Path) -> Rows:
+    import clevercsv  # here, since only sheets need it
+
     text = io.StringIO(_text_of(content, path), newline=None).read()
     sample = "\n".join([line for line in text.split("\n", 4 * _SNIFFED_LINES)[:-1] if line.strip()][:_SNIFFED_LINES])
     dialect = clevercsv.Detector().detect(sample or text or ",", _DELIMITERS)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -60,7 +61,8 @@ class OwnModule(nn.Module):
         super().__init__()
         self.module, self.training = module, False
         with torch.no_grad():  # also gives lazy modules their sizes
-            self.example_output = self(example).shape[1:]
+            own = next(chain(module.parameters(), module.buffers()), example)
+            self.example_output = self(example.to(own.device)).shape[1:]
 
     def train(self, mode: bool = True) -> "OwnModule":
         self.training = mode

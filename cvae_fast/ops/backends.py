@@ -1,6 +1,8 @@
 """The only module that imports Triton or the compiled modules: which backends exist, and which one runs."""
 
 import os
+import re
+import shutil
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -19,8 +21,10 @@ NAMES = ("auto", "reference", "cpu", "triton", "cuda")
 GPU = "cuda"  # the device type that the GPU backends take
 # Up to this many multiply-adds, a call's cost is its launches, of which the CUDA kernels need fewest.
 LAUNCH_BOUND_WORK = 1 << 25
+OLDEST_CARD = 75  # ten times its compute capability
 
 _HAS_TRITON = find_spec("triton") is not None
+_HAS_COMPILER = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))  # for Triton's launchers
 _cuda: Any = import_module("cvae_fast._cuda") if find_spec("cvae_fast._cuda") else None
 
 Tensors = tuple[Tensor | None, ...]
@@ -46,17 +50,41 @@ def cpu_module() -> _cpu.CpuKernels:
     return dict(_cpu.instruction_sets())[instruction_set()]
 
 
-def obstacle(backend: str) -> str | None:
-    """Why a GPU backend cannot run here, if it cannot."""
+def obstacle(backend: str, index: int | None = None) -> str | None:
+    """Why a GPU backend cannot run on that card, or the current one, if it cannot."""
     if backend == "triton" and not _HAS_TRITON:
         return "Triton is not installed"
     if backend == "cuda" and not _cuda:
         return "it was not built, which needs nvcc 12 or later at install time"
     if backend == "triton" and _interpreting():
         return None
+    if why := card_obstacle(index):
+        return why
+    if torch.version.hip or _capability(index) < OLDEST_CARD:
+        return f"it needs an NVIDIA card of compute capability {OLDEST_CARD / 10} or later"
+    if backend == "triton":
+        return None if _HAS_COMPILER else "Triton needs a C compiler, and there is none"
+    try:
+        with torch.cuda.device(index):
+            _cuda.check_device(torch.cuda.current_device())
+    except RuntimeError as error:
+        return str(error).removeprefix("cvae-fast: ")
+    return None
+
+
+def card_obstacle(index: int | None = None) -> str | None:
+    """Why torch itself cannot run there, if it cannot. It also sees cards that it has no kernels for."""
     if not torch.cuda.is_available():
         return "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA support"
+    built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if (own := _capability(index)) < min(built_for, default=0):
+        return f"this build of torch needs compute capability {min(built_for) / 10}, and the card has {own / 10}"
     return None
+
+
+def _capability(device: torch.device | int | None) -> int:
+    card = torch.cuda.get_device_properties(device)
+    return 10 * card.major + card.minor
 
 
 def report() -> dict[str, str]:
@@ -72,18 +100,31 @@ def uses_reference(backend: str, device: torch.device, dtype: torch.dtype) -> bo
         return backend == "reference"
     if device.type != GPU:
         return device.type != "cpu"
-    return dtype == torch.float64 or torch.version.hip is not None or not _HAS_TRITON
+    return dtype == torch.float64 or not runs_triton(device)
+
+
+def runs_triton(device: torch.device) -> bool:
+    on_nvidia = device.type == GPU and torch.version.hip is None
+    return on_nvidia and _HAS_TRITON and _HAS_COMPILER and _capability(device) >= OLDEST_CARD
+
+
+def triton_adam(weights: Tensor, *others: Any) -> None:
+    from cvae_fast_kernels import wide
+
+    with torch.cuda.device(weights.device.index):
+        wide.adam(weights, *others)
 
 
 def choose(problem: Problem) -> str:
-    """The backend that `auto` stands for, where that is not the reference."""
+    """The backend that `auto` stands for, where that is not the reference. The CUDA kernels' time follows the
+    weights of one graph, which each block reads, and then the whole batch's work."""
     p = problem
     if p.device.type != GPU:
         return "cpu"
     per_sample = p.n * (p.n * p.d + p.hidden * (p.d_out + p.d * (p.n if p.paired else 1)))
     small = p.graphs * max(p.batch, 16) * per_sample <= LAUNCH_BOUND_WORK
-    built_for_card = _cuda and torch.cuda.get_device_properties(p.device).major >= 8
-    return "cuda" if small and built_for_card and cuda_takes(p) else "triton"
+    runs = small and not obstacle("cuda", p.device.index)
+    return "cuda" if runs and _cuda.fits_on_chip(_native(_cuda, p)) else "triton"
 
 
 def cuda_takes(problem: Problem) -> bool:
@@ -122,7 +163,7 @@ def _check_runs(backend: str, problem: Problem, first: str) -> None:
         return
     if backend not in ("triton", "cuda"):
         raise ValueError(f"the registered operators take the backends auto, cpu, triton and cuda, got {backend!r}")
-    if why := obstacle(backend):
+    if why := obstacle(backend, problem.device.index):
         raise RuntimeError(f'backend "{backend}" is unavailable: {why}')
     if problem.device.type != GPU and not (backend == "triton" and _interpreting()):
         raise ValueError(f'backend "{backend}" takes CUDA tensors, but {first} is on {problem.device}')
@@ -135,14 +176,16 @@ def _interpreting() -> bool:
 
 
 def _fields(p: Problem) -> tuple[Any, ...]:
-    # Triton's interpreter plays a small card, on which small problems are already cut up as large ones are.
-    multiprocessors = torch.cuda.get_device_properties(p.device).multi_processor_count if p.device.type == GPU else 4
+    card = 4, 48 << 10  # for Triton's interpreter: small problems are then cut up as large ones are
+    if p.device.type == GPU:
+        properties: Any = torch.cuda.get_device_properties(p.device)
+        card = properties.multi_processor_count, properties.shared_memory_per_block_optin
     sizes = p.graphs, p.batch, p.n, p.d, p.hidden, p.d_out
-    return p.solve, p.mix, p.acyclicity, *sizes, p.paired, p.scale, multiprocessors
+    return p.solve, p.mix, p.acyclicity, *sizes, p.paired, p.scale, *card, p.keeps_hidden
 
 
 def _native(module: Any, problem: Problem) -> Any:
-    return module.Problem(*_fields(problem), problem.keeps_hidden, str(problem.dtype))
+    return module.Problem(*_fields(problem), str(problem.dtype))
 
 
 def _on_cpu(problem: Problem, forward: Callable[..., None], backward: Callable[..., None]) -> Kernels:
@@ -163,8 +206,8 @@ def _cuda_kernels(problem: Problem) -> Kernels:
     native, device = _native(_cuda, problem), problem.device
     if not cuda_takes(problem):
         raise ValueError(
-            f'backend "cuda" takes n up to 32 and n·(3d + 2H + d_out) up to 5,000, got n = {problem.n}, '
-            f"d = {problem.d}, H = {problem.hidden}, d_out = {problem.d_out}"
+            'backend "cuda" takes n up to 32 and n·(3d + 2H + d_out) up to 5,000 (3,000 on a T4), got '
+            f"n = {problem.n}, d = {problem.d}, H = {problem.hidden}, d_out = {problem.d_out}"
         )
     index, workspace_size = device.index or 0, _cuda.workspace_size(native)
 

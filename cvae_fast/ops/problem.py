@@ -82,12 +82,12 @@ class Problem(NamedTuple):
 
     @property
     def keeps_hidden(self) -> bool:
-        """On a CPU, a hidden layer that is tiny, or has many inputs, costs more to compute again than to keep."""
-        if not self.mix or self.device.type != "cpu" or self.backend not in ("auto", "cpu"):
+        """A hidden layer that has many inputs costs more to compute again than to keep. On a CPU so does a tiny one."""
+        if not self.mix or self.backend == "cuda":
             return False
-        return bool(
-            (self.paired and self.n * self.d >= 48) or self.graphs * self.batch * self.n * self.hidden <= 1 << 14
-        )
+        on_cpu = self.device.type == "cpu" and self.backend != "triton"
+        tiny = on_cpu and self.graphs * self.batch * self.n * self.hidden <= 1 << 14
+        return bool((self.paired and self.n * self.d >= 48) or tiny)
 
     @property
     def saved_shape(self) -> tuple[int, int] | None:

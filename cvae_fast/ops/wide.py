@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cvae_fast.ops.backends import cpu_module
+from cvae_fast.ops.backends import cpu_module, runs_triton, triton_adam
 
 
 class AdamStep(NamedTuple):
@@ -18,18 +18,18 @@ class AdamStep(NamedTuple):
 
     mean_rate: float
     square_rate: float
-    step_size: float
-    eps: float
+    step_size: Tensor  # these two stay on the device, where a captured step works them out anew
+    eps: Tensor
 
     @classmethod
-    def at(cls, step: int, lr: float, betas: tuple[float, float], eps: float) -> "AdamStep":
-        correction = (1 - betas[1] ** step) ** 0.5
-        return cls(1 - betas[0], 1 - betas[1], lr * correction / (1 - betas[0] ** step), eps * correction)
+    def at(cls, step: Tensor, lr: float, betas: tuple[float, float], eps: float) -> "AdamStep":
+        first, second = (1 - torch.full_like(step, beta, dtype=torch.float64) ** step for beta in betas)
+        return cls(1 - betas[0], 1 - betas[1], (lr * second.sqrt() / first).float(), (eps * second.sqrt()).float())
 
     def apply(self, weights: Tensor, mean: Tensor, square: Tensor, gradient: Tensor) -> None:
         mean.lerp_(gradient, self.mean_rate)
         square.mul_(1 - self.square_rate).addcmul_(gradient, gradient, value=self.square_rate)
-        weights.addcdiv_(mean, square.sqrt().add_(self.eps), value=-self.step_size)
+        weights.addcdiv_(mean, square.sqrt().add_(self.eps).div_(self.step_size), value=-1)
 
 
 def add_forward(weights: Tensor, inputs: Tensor, out: Tensor, precision: torch.dtype) -> None:
@@ -57,19 +57,36 @@ def adam(
     weights: Tensor, mean: Tensor, square: Tensor, grads: Tensor, inputs: Tensor, step: AdamStep, precision: torch.dtype
 ) -> None:
     """Updates in place with the gradient grads `[rows,B]` @ inputs `[B,columns]`."""
+    if runs_triton(weights.device) and _are_plain(weights, mean, square):
+        thin = (x.to(precision).contiguous() for x in (grads, inputs))
+        triton_adam(weights, mean, square, *thin, step[:2], step.step_size, step.eps)
+        return torch.autograd.graph.increment_version(weights)
     if _kernels_take(precision, weights, mean, square, grads, inputs):
-        cpu_module().wide_adam(weights, grads, inputs, mean, square, *step, torch.get_num_threads())
-        torch.autograd.graph.increment_version(weights)
-        return
+        cpu_module().wide_adam(
+            weights,
+            grads,
+            inputs,
+            mean,
+            square,
+            *step[:2],
+            step.step_size.item(),
+            step.eps.item(),
+            torch.get_num_threads(),
+        )
+        return torch.autograd.graph.increment_version(weights)
     inputs = inputs.to(precision)
     for block, means, squares, part in _blocks(weights, mean, square, grads.to(precision)):
         step.apply(block, means, squares, (part @ inputs).to(block.dtype))
 
 
+def _are_plain(*tensors: Tensor) -> bool:
+    return all(x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
+
+
 def _kernels_take(precision: torch.dtype, *tensors: Tensor) -> bool:
-    return precision == torch.float32 and all(x.is_cpu and x.dtype == precision and x.is_contiguous() for x in tensors)
+    return precision == torch.float32 and tensors[0].is_cpu and _are_plain(*tensors)
 
 
 def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    size = 1 << 19 if tensors[0].is_cpu else 1 << 23  # what a cache holds
+    size = 1 << 19 if tensors[0].is_cpu else 1 << 26  # what a cache holds; on a GPU, enough to fill it
     return zip(*(x.split(max(32, size // tensors[0].shape[1])) for x in tensors), strict=True)

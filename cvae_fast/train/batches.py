@@ -16,7 +16,7 @@ class Batches:
     def __init__(
         self, split: Split, rows: Tensor, recipe: Recipe, seed: int, device: torch.device, rank: int = 0, world: int = 1
     ) -> None:
-        self._split, self._seed, self._device, self._choose_rows = split, seed, device, recipe.choose_rows
+        self._split, self._seed, self.device, self._choose_rows = split, seed, device, recipe.choose_rows
         size, self._rows = recipe.batch_size, rows.numpy()
         self._shape, self._own = (size * world, recipe.noise_size), slice(rank * size, (rank + 1) * size)
         self._labelled = self._rows[~split.labels[rows].isnan().all(1).numpy()]
@@ -24,7 +24,15 @@ class Batches:
         self._resident = (split.images.to(device), split.labels.to(device)) if fits else None
 
     def __call__(self, step: int, progress: float) -> tuple[Tensor, ...]:
-        """Images, labels, noise and progress, on the device. Nothing here waits for a GPU."""
+        return self.gathered(*self.draw(step, progress))
+
+    def gathered(self, numbers: Tensor, *rows_or_batch: Tensor) -> tuple[Tensor, ...]:
+        """Images, labels, noise and progress. This part may be captured."""
+        images, labels = (x[rows_or_batch[0]] for x in self._resident) if self._resident else rows_or_batch
+        return images, labels, numbers[:-1].view(len(images), -1), numbers[-1]
+
+    def draw(self, step: int, progress: float) -> tuple[Tensor, ...]:
+        """What `gathered` takes, on the device. Nothing here waits for a GPU."""
         rng, size = np.random.default_rng([self._seed, step]), _CANDIDATES if self._choose_rows else self._shape[0]
         rows = rng.choice(self._rows, size)
         # Where labels are scarce, half of each batch still has them.
@@ -33,13 +41,8 @@ class Batches:
         noise = rng.standard_normal(self._shape, dtype=np.float32)
         if self._choose_rows:
             rows = self._choose_rows(rows, noise, rng)
-        own_rows, own_noise = (torch.from_numpy(x[self._own]) for x in (rows, noise))
-        if self._resident:
-            own_rows = self._send(own_rows)
-            images, labels = (x[own_rows] for x in self._resident)
-        else:
-            images, labels = map(self._send, self._split.take(own_rows))
-        return images, labels, self._send(own_noise), self._send(torch.tensor(progress))
+        own_rows, numbers = map(torch.from_numpy, (rows[self._own], np.append(noise[self._own], np.float32(progress))))
+        return tuple(map(self._send, (numbers, *([own_rows] if self._resident else self._split.take(own_rows)))))
 
     def _send(self, x: Tensor) -> Tensor:
-        return x.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else x.to(self._device)
+        return x.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else x.to(self.device)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TypeVar
@@ -10,14 +11,23 @@ import torch
 import torch.distributed as dist
 
 from cvae_fast.errors import InputError
+from cvae_fast.ops.backends import card_obstacle
 
 T = TypeVar("T")
+
+
+def best_device() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    if why := card_obstacle():
+        warnings.warn(f"using the CPU, since {why}", stacklevel=2)
+    return "cpu" if why else "cuda"
 
 
 def choose_device(name: str | torch.device) -> torch.device:
     """ "auto" is this process's GPU if there is one, and otherwise the CPU."""
     try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        device = torch.device(best_device() if name == "auto" else name)
     except RuntimeError:
         device = torch.device("meta")
     if device.type not in ("cpu", "cuda"):
@@ -27,6 +37,8 @@ def choose_device(name: str | torch.device) -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
     if index >= torch.cuda.device_count():
         raise InputError(f"there is no device cuda:{index}: torch sees {torch.cuda.device_count()} GPUs")
+    if why := card_obstacle(index):
+        raise InputError(f"cuda:{index} cannot be used: {why}")
     return torch.device("cuda", index)
 
 
@@ -57,6 +69,7 @@ def process_group(device: torch.device) -> Iterator[bool]:
             # DDP imports this module, whose default arguments would then keep the group and its threads alive.
             # A thread that is still freeing tensors when Python exits aborts the process.
             importlib.import_module("torch.distributed.nn.functional")
+            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # as torch asks, for capturing a step
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         try:
             yield not dist.is_initialized() or is_first_process()

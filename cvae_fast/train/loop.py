@@ -102,9 +102,9 @@ class Trainer:
             terms = []
             for number in range(done, min(done + LOG_STEPS, steps)):
                 if stage is not (due := [x for x in recipe.stages if x.starts * (steps - 1) <= number][-1]):
-                    step, run_step = prepare_step(stage := due, optimisers, model.device, world > 1)
+                    step, run_step = prepare_step(stage := due, optimisers, batches, world > 1)
                 with span("batch"):
-                    inputs = batches(offset + number, number / steps)
+                    inputs = batches.draw(offset + number, number / steps)
                 terms.append(run_step(*inputs).clone())
             losses, done = torch.stack(terms), done + len(terms)
             if world > 1:

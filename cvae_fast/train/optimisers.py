@@ -16,32 +16,47 @@ class Muon(torch.optim.Optimizer):
     torch's own takes no convolutions, and iterates in bfloat16, which many processors have to emulate.
     """
 
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
+    def __init__(self, groups: list[dict[str, Any]], together: bool) -> None:
+        """Padding the matrices `together` costs arithmetic, and saves a GPU most of its launches."""
         super().__init__(groups, {"weight_decay": 0.0, **MUON})
+        self._together = together
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        trained = [(x, group) for group in self.param_groups for x in group["params"] if x.grad is not None]
+        if not trained:
+            return
+        weights, momentum = [x for x, _ in trained], self.defaults["momentum"]
+        for x in (x for x in weights if not self.state[x]):
+            self.state[x]["momentum"] = torch.zeros_like(x)
+        grads, averages = [x.grad for x in weights], [self.state[x]["momentum"] for x in weights]
+        torch._foreach_lerp_(averages, grads, 1 - momentum)
+        updates = torch._foreach_lerp(grads, averages, momentum)
+        # With channels last, this order of a kernel's axes needs no copy.
+        matrices = [x.movedim(1, -1).flatten(1) for x in updates]
+        batches = [matrices] if self._together else [[x] for x in matrices]
+        directions = [x for batch in batches for x in _orthogonalised(batch, self.defaults)]
         for group in self.param_groups:
-            for weight in (x for x in group["params"] if x.grad is not None):
-                if not (state := self.state[weight]):
-                    state["momentum"] = torch.zeros_like(weight)
-                average = state["momentum"].lerp_(weight.grad, 1 - group["momentum"])
-                # With channels last, this order of a kernel's axes needs no copy.
-                update = weight.grad.lerp(average, group["momentum"]).movedim(1, -1)
-                matrix = update.flatten(1)
-                direction = _orthogonalised(matrix, group).reshape_as(update).movedim(-1, 1)
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.addcmul_(direction, group["lr"], value=-(max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5))
+            if own := [x for x in group["params"] if x.grad is not None]:
+                torch._foreach_mul_(own, 1 - group["lr"] * group["weight_decay"])
+        for (weight, group), direction in zip(trained, directions, strict=True):
+            shaped = direction.view(weight.movedim(1, -1).shape).movedim(-1, 1)
+            weight.addcmul_(shaped, group["lr"], value=-(max(1, direction.shape[0] / direction.shape[1]) ** 0.5))
 
 
-def _orthogonalised(matrix: Tensor, group: dict[str, Any]) -> Tensor:
-    if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonalised(matrix.T, group).T
-    (a, b, c), x = group["polynomial"], matrix / (matrix.norm() + 1e-12)
-    for _ in range(group["iterations"]):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+def _orthogonalised(matrices: list[Tensor], settings: dict[str, Any]) -> list[Tensor]:
+    """As one batch. Padding with zeros changes nothing."""
+    tall = [x.shape[0] > x.shape[1] for x in matrices]
+    lying = [x.T if turn else x for x, turn in zip(matrices, tall, strict=True)]
+    x = lying[0].new_zeros(len(lying), *map(max, zip(*(own.shape for own in lying), strict=True)))
+    places = [(k, slice(own.shape[0]), slice(own.shape[1])) for k, own in enumerate(lying)]
+    for place, own in zip(places, lying, strict=True):
+        x[place] = own
+    (a, b, c), x = settings["polynomial"], x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    for _ in range(settings["iterations"]):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return [x[place].T if turn else x[place] for place, turn in zip(places, tall, strict=True)]
 
 
 class Optimisers:
@@ -57,7 +72,7 @@ class Optimisers:
             recipe.local_optimiser()
             if recipe.local_optimiser and not (on_gpu or distributed)
             else torch.optim.AdamW(others, betas=recipe.betas, weight_decay=0, fused=True, capturable=on_gpu),
-            *([Muon(hidden)] if hidden else []),
+            *([Muon(hidden, together=on_gpu)] if hidden else []),
         ]
 
     def zero_grad(self) -> None:

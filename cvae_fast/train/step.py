@@ -2,17 +2,21 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from cvae_fast.capture import Captured
 from cvae_fast.data.pixels import as_floats
 from cvae_fast.models.recipe import Stage
 from cvae_fast.profiling import span
+from cvae_fast.train.batches import Batches
 from cvae_fast.train.optimisers import Optimisers
+from cvae_fast.train.precision import NarrowWeights
 
-_EAGER_STEPS = 3  # before capture, for the libraries and the optimiser to set themselves up
+_WARM_UP = (3, 12)  # steps before capture, alone and under DistributedDataParallel, which sets itself up for eleven
 
 
 class Step:
@@ -45,41 +49,23 @@ class _Objective(nn.Module):
         self.trained, self._stage = nn.ParameterList(x for group in stage.groups for x in group["params"]), stage
 
     def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        return self._stage.terms(images, labels, noise, progress)
-
-
-class Captured:
-    """Runs a function eagerly a few times, then records it as a CUDA graph and replays that."""
-
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function, self._calls = function, 0
-        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        self._calls += 1
-        if self._calls <= _EAGER_STEPS:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                result = self._function(*inputs)
-            torch.cuda.current_stream().wait_stream(self._stream)
-            return result
-        if self._calls == _EAGER_STEPS + 1:
-            self._inputs = [x.clone() for x in inputs]
-            with torch.cuda.graph(self._graph, stream=self._stream):
-                self._result = self._function(*self._inputs)
-        for recorded, x in zip(self._inputs, inputs, strict=True):
-            recorded.copy_(x)
-        self._graph.replay()
-        return self._result
+        weights = [x for x in self.trained if x.dtype == torch.float32]
+        with NarrowWeights(weights) if torch.is_autocast_enabled(images.device.type) else nullcontext():
+            return self._stage.terms(images, labels, noise, progress)
 
 
 def prepare_step(
-    stage: Stage, optimisers: Optimisers, device: torch.device, distributed: bool = False
+    stage: Stage, optimisers: Optimisers, batches: Batches, distributed: bool = False
 ) -> tuple[Step, Callable[..., Tensor]]:
-    """The step, and the fastest way to call it on the device."""
-    on_gpu = device.type == "cuda"
-    step = Step(stage, optimisers, on_gpu and torch.cuda.is_bf16_supported(including_emulation=False), distributed)
-    return step, Captured(step) if on_gpu and not distributed else step
+    """The step, and the fastest way to call it on what `batches.draw` gives."""
+    if batches.device.type != "cuda":
+        step = Step(stage, optimisers, False, distributed)
+        return step, lambda *drawn: step(*batches.gathered(*drawn))
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # DistributedDataParallel adds up gradients on the stream that it was made on
+        step = Step(stage, optimisers, torch.cuda.is_bf16_supported(including_emulation=False), distributed)
+    return step, Captured(lambda *drawn: step(*batches.gathered(*drawn)), _WARM_UP[distributed], stream)
 
 
 def keep_freed_memory() -> None:

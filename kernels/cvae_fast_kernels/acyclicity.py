@@ -9,9 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cvae_fast_kernels.common import ON_CHIP, Sizes, load_tile, matrix_tile, product, split, store_tile, sum_parts
+from cvae_fast_kernels.common import Sizes, load_tile, matrix_tile, product, split, store_tile
+from cvae_fast_kernels.sums import sum_parts
 
 _CEILING = tl.constexpr(2.0**127)
+_ON_CHIP = 32  # above this n, the powers and their split operands would spill
 
 
 @triton.jit
@@ -65,13 +67,20 @@ def _tile_indices(N: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
+def _squares(A: tl.tensor, out: tl.tensor, scale: float, N: tl.constexpr, TILE: tl.constexpr) -> None:
+    graph, i, j = _tile_indices(N, TILE)
+    a = load_tile(A + graph * N * N, i * N, i < N, j, j < N)
+    store_tile(out + graph * N * N, i * N, i < N, j, j < N, _saturated(scale * a * a))
+
+
+@triton.jit
 def _compose(a: tl.tensor, b: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
     """I + out = (I + a)(I + b)."""
     graph, i, j = _tile_indices(N, TILE)
     rows = graph * N * N + i * N
     total = tl.zeros((TILE, TILE), tl.float32)
-    for first in range(0, N, TILE // 2):
-        k = first + tl.arange(0, TILE // 2).to(tl.int64)
+    for first in range(0, N, 32):
+        k = first + tl.arange(0, 32).to(tl.int64)
         total += product(load_tile(a, rows, i < N, k, k < N), load_tile(b, graph * N * N + k * N, k < N, j, j < N))
     total += load_tile(a, rows, i < N, j, j < N) + load_tile(b, rows, i < N, j, j < N)
     store_tile(out, rows, i < N, j, j < N, _saturated(total))
@@ -98,9 +107,11 @@ def _finish(
 
 def forward(p: Sizes, A: Tensor, h: Tensor, slope: Tensor) -> None:
     tile, scale = matrix_tile(p.n), float(p.scale)
-    if p.n <= ON_CHIP:
+    if p.n <= _ON_CHIP:
         _on_chip[(p.graphs,)](A, h, slope, slope.stride(0), scale, p.n, (p.n - 1).bit_length(), **tile)
         return
+    if p.graphs * triton.cdiv(p.n, tile["TILE"]) ** 2 < p.multiprocessors:
+        tile = matrix_tile(_ON_CHIP)
     tiles = triton.cdiv(p.n, tile["TILE"]) ** 2
 
     def compose(a: Tensor, b: Tensor) -> Tensor:
@@ -108,11 +119,12 @@ def forward(p: Sizes, A: Tensor, h: Tensor, slope: Tensor) -> None:
         _compose[(p.graphs * tiles,)](a, b, out, p.n, **tile)
         return out
 
-    base = excess = A.float().square().mul_(scale).clamp_(max=_CEILING.value)
+    base = excess = torch.empty_like(A, dtype=torch.float32)
+    _squares[(p.graphs * tiles,)](A, base, scale, p.n, **tile)
     for bit in f"{p.n - 1:b}"[1:]:
         excess = compose(excess, excess)
         if bit == "1":
             excess = compose(excess, base)
     traces = base.new_empty((p.graphs, tiles, 1))
     _finish[(p.graphs * tiles,)](A, excess, traces, slope, slope.stride(0), scale, p.n, **tile)
-    sum_parts(traces, h)
+    sum_parts((traces, h))

@@ -1,14 +1,15 @@
-"""What the kernels share: sizes, launch formulas, tile access and the final sum."""
+"""What the kernels share: sizes, launch formulas, tile access and products."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 # Up to this n, a whole n × n matrix stays in one program's registers.
 ON_CHIP = 64
-_SUM_BLOCK = 256
+# Left to itself, ptxas spills a few registers where that lets one more program share a multiprocessor.
+ALL_REGISTERS = {"maxnreg": 255}
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Sizes(NamedTuple):
@@ -24,12 +25,14 @@ class Sizes(NamedTuple):
     paired: bool
     scale: float
     multiprocessors: int
+    shared_bytes: int  # the most for one program
+    keeps_hidden: bool
 
 
 def matrix_tile(n: int) -> dict[str, int]:
     """The tile for n × n matrices. `tl.dot` needs at least 16."""
     tile = min(ON_CHIP, max(16, triton.next_power_of_2(n)))
-    return {"TILE": tile, "num_warps": 8 if tile == ON_CHIP else 4, "num_stages": 2}
+    return {"TILE": tile, "num_warps": 8 if tile == ON_CHIP else 4, "num_stages": 2, **ALL_REGISTERS}
 
 
 def parts_for(p: Sizes, tiles: int, programs: int) -> int:
@@ -67,42 +70,31 @@ def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _rounded(x: tl.tensor) -> tl.tensor:
+    """Tensor cores cut off TF32's last 13 bits, which would bias every product."""
+    return tl.where(x == x, (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def add_product(
+    total: tl.tensor, left: tl.tensor, right: tl.tensor, like: tl.tensor, BOTH_GIVEN: tl.constexpr = False
+) -> tl.tensor:
+    """At the precision of the array `like`, with float32 sums. float16 has too little range for numbers that we
+    computed, so unless `BOTH_GIVEN` they go as TF32, which has as many digits."""
+    dtype: tl.constexpr = like.dtype.element_ty
+    if dtype == tl.float32:
+        total += product(left, right)
+    elif _INTERPRETED:  # whose bfloat16 products are wrong
+        total += tl.dot(left.to(dtype).to(tl.float32), right.to(dtype).to(tl.float32))
+    elif dtype == tl.bfloat16 or BOTH_GIVEN:
+        total = tl.dot(left.to(dtype), right.to(dtype), total)
+    else:
+        total = tl.dot(_rounded(left), _rounded(right), total, input_precision="tf32")
+    return total
+
+
+@triton.jit
 def elu(x: tl.tensor) -> tl.tensor:
     # Near zero exp(x) - 1 cancels, so there the series is used.
     series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
     return tl.where(x > 0, x, tl.where(x > -0.25, series, tl.exp(x) - 1))
-
-
-@triton.jit
-def _sum_parts(
-    parts: tl.tensor,
-    out: tl.tensor,
-    factor: tl.tensor,
-    term: tl.tensor,
-    count: int,
-    size: int,
-    graph_step: int,
-    part_step: int,
-    term_step: int,
-    BLOCK: tl.constexpr,
-) -> None:
-    graph, block = split(tl.program_id(0).to(tl.int64), tl.cdiv(size, BLOCK))
-    at = block * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    if factor is not None:
-        total = tl.load(factor + graph).to(tl.float32) * tl.load(
-            term + graph * term_step + at, mask=at < size, other=0.0
-        )
-    part = tl.zeros((), tl.int64)
-    while part < count:
-        total += tl.load(parts + graph * graph_step + part * part_step + at, mask=at < size, other=0.0)
-        part += 1
-    tl.store(out + graph * size + at, total.to(out.dtype.element_ty), mask=at < size)
-
-
-def sum_parts(parts: Tensor, out: Tensor, scaled: tuple[Tensor, Tensor] | None = None) -> None:
-    """out `[G,size]` = the sum over axis 1 of `parts` `[G,count,size]`, plus factor `[G]` × term `[G,size]`."""
-    graphs, count, size = parts.shape
-    factor, term = scaled or (None, None)
-    steps = parts.stride(0), parts.stride(1), 0 if term is None else term.stride(0)
-    _sum_parts[(graphs * triton.cdiv(size, _SUM_BLOCK),)](parts, out, factor, term, count, size, *steps, _SUM_BLOCK)

@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from cvae_fast_kernels.common import Sizes, elu, load_tile, parts_for, product, split, store_tile, sum_parts
+from cvae_fast_kernels.common import ALL_REGISTERS, Sizes, elu, load_tile, parts_for, product, split, store_tile
+from cvae_fast_kernels.sums import sum_parts
 
 _ROWS, _K_TILE, _H_TILE = 32, 16, 32
 MOST_WIDTH = 127  # a concept's d + 1 outputs stay in one tile
@@ -138,8 +139,8 @@ def _sweep_backward(
 
 def _settings(p: Sizes) -> dict[str, Any]:
     out_tile = max(16, triton.next_power_of_2(p.d + 1))
-    tiles = {"ROWS": _ROWS, "K_TILE": _K_TILE, "H_TILE": _H_TILE, "OUT_TILE": out_tile}
-    return {"D": p.d, "H": p.hidden, **tiles, "num_warps": 4 if out_tile <= 32 else 8, "num_stages": 1}
+    tiles = {"ROWS": _ROWS, "K_TILE": _K_TILE, "H_TILE": _H_TILE if out_tile == 16 else 16, "OUT_TILE": out_tile}
+    return {"D": p.d, "H": p.hidden, **tiles, "num_warps": 4 if out_tile <= 32 else 8, "num_stages": 1, **ALL_REGISTERS}
 
 
 def forward(p: Sizes, gain: float, tensors: tuple[Any, ...]) -> None:
@@ -160,5 +161,4 @@ def backward(p: Sizes, gain: float, tensors: tuple[Any, ...]) -> None:
     ]
     arrays = starts, sources, x, fixed, w1, b1, w2, z, y, grad_z.to(torch.float32, copy=True), grad_y, grad_x, *sums
     _sweep_backward[(p.graphs * parts,)](*arrays, parts, p.batch, p.n, len(sources), gain, **_settings(p))
-    for partial, total in zip(sums, grad_weights, strict=True):
-        sum_parts(partial, total)
+    sum_parts(*zip(sums, grad_weights, strict=True))

@@ -11,7 +11,8 @@ from bench.operators.cases import PAPER, Shape
 from cvae_fast import ops
 from cvae_fast.ops import backends
 from cvae_fast.ops.problem import OPERATORS, describe
-from tests.emulation import STREAM
+from cvae_fast.ops.wide import AdamStep
+from tests.emulation import STREAM, forget_plans, pretend_cpu_is_gpu
 
 
 @pytest.fixture
@@ -35,7 +36,9 @@ def shim(cuda_target):
     return ctypes.CDLL(backends._cuda.__file__)
 
 
-@pytest.mark.parametrize("shape", [PAPER, Shape(70, 32, 3, 16, paired=False, G=2), Shape(9, 70, 2, 8)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [PAPER, Shape(70, 32, 3, 16, paired=False, G=2), Shape(9, 70, 2, 8), Shape(3, 130, 1, 2, G=20)], ids=str
+)
 def test_graph_capture_and_replay_on_new_numbers(on_gpu, name, shape):
     inputs, others = on_gpu.arguments(name, shape), on_gpu.arguments(name, shape, seed=5)
 
@@ -50,6 +53,27 @@ def test_graph_capture_and_replay_on_new_numbers(on_gpu, name, shape):
         recorded.detach().copy_(other.detach())
     graph.replay()
     assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
+def test_adam_in_one_pass_is_torchs(target, precision):
+    if target.backend != "triton":
+        pytest.skip("about the Triton kernels")
+    from cvae_fast_kernels import wide
+
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randn(70, 131, generator=generator).to(target.device)
+    expected, moments = weights.clone(), weights.new_zeros(2, 70, 131)
+    adam = torch.optim.Adam([expected], 0.1, (0.9, 0.99), 1.0)
+    for count in (1, 2, 3):
+        grads, inputs = (
+            torch.randn(x, generator=generator).to(target.device, precision) for x in ((70, 37), (37, 131))
+        )
+        step = AdamStep.at(weights.new_tensor(count), 0.1, (0.9, 0.99), 1.0)
+        wide.adam(weights, *moments, grads, inputs, step[:2], step.step_size, step.eps)
+        expected.grad = grads.float() @ inputs.float()
+        adam.step()
+    accuracy.assert_close([weights, moments[1]], [expected, adam.state[expected]["exp_avg_sq"]], torch.float32)
 
 
 def test_a_side_stream_is_used(on_gpu, name):
@@ -75,7 +99,9 @@ def test_the_block_takes_one_launch_forward_and_two_backward(cuda_target, shim):
 
 
 def test_a_failed_launch_is_an_exception(shim):
-    problem = backends._cuda.Problem(False, False, True, 1, 0, 2, 0, 0, 0, False, 1.0, 1, False, "torch.float32")
+    problem = backends._cuda.Problem(
+        False, False, True, 1, 0, 2, 0, 0, 0, False, 1.0, 1, 1 << 16, False, "torch.float32"
+    )
     with pytest.raises(RuntimeError, match=r"CUDA could not select the device: invalid device ordinal"):
         backends._cuda.forward(problem, (None,) * 10, 99, 0)
 
@@ -87,6 +113,7 @@ def test_a_failed_launch_is_an_exception(shim):
         (Shape(2, 33, 1, 2), "triton"),
         (Shape(2, 2, 1, 2000), "triton"),
         (PAPER._replace(B=65536), "triton"),
+        (Shape(1, 4, 64, 32), "triton"),
     ],
 )
 def test_auto_chooses_by_shape(cuda_target, shape, expected):
@@ -94,6 +121,27 @@ def test_auto_chooses_by_shape(cuda_target, shape, expected):
     assert backends.choose(describe(OPERATORS["causal_block"], inputs, None, "auto")) == expected
     if shape.B < 100:
         cuda_target.check("causal_block", inputs, ops.causal_block)
+
+
+def test_a_card_with_little_shared_memory_is_given_no_more(cuda_target, shim, monkeypatch):
+    shape, large = Shape(5, 4, 24, 32), cases.arguments("masked_mix", Shape(1, 2, 1, 1000))
+    for shared_bytes, backend in ((99 << 10, "cuda"), (64 << 10, "triton")):
+        pretend_cpu_is_gpu(monkeypatch, shared_bytes=shared_bytes)
+        forget_plans()
+        inputs = cuda_target.arguments("causal_block", shape)
+        assert backends.choose(describe(OPERATORS["causal_block"], inputs, None, "auto")) == backend
+        assert backends.cuda_takes(describe(OPERATORS["masked_mix"], large, None, "cuda")) == (backend == "cuda")
+        cuda_target.check("causal_block", inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_weights_that_do_not_fit_on_chip(cuda_target, dtype):
+    cuda_target.check("masked_mix", cuda_target.arguments("masked_mix", Shape(3, 2, 70, 64), dtype))
+
+
+def test_more_parts_than_are_summed_at_once(cuda_target, shim, monkeypatch):
+    pretend_cpu_is_gpu(monkeypatch, multiprocessors=132)
+    cuda_target.check("masked_mix", cuda_target.arguments("masked_mix", Shape(75, 2, 1, 2)))
 
 
 def test_auto_leaves_float64_to_the_reference(cuda_target):

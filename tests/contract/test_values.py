@@ -16,6 +16,7 @@ SMALL_SHAPES = [
     Shape(1, 1, 1, 1),
     Shape(0, 3, 2, 5),
     Shape(0, 3, 2, 5, paired=False),
+    Shape(0, 3, 17, 2),
     Shape(2, 2, 3, 4, G=0),
     Shape(3, 5, 3, 7, paired=False, G=2, d_out=6),
     Shape(19, 2, 1, 16, G=3, d_out=2),
@@ -26,6 +27,7 @@ SMALL_SHAPES = [
     Shape(6, 32, 1, 4, paired=False),
     Shape(2, 35, 3, 5),
     Shape(3, 70, 2, 4, paired=False),
+    Shape(70, 3, 17, 25, G=2, d_out=3),
 ]
 # These reach blocking, several tiles and each way of sharing work among threads.
 LARGE_SHAPES = [
@@ -63,7 +65,9 @@ def test_a_thousand_concepts(target):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("shape", [Shape(20, 4, 4, 32), Shape(7, 5, 3, 7, paired=False, G=2)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [Shape(20, 4, 4, 32), Shape(7, 5, 3, 7, paired=False, G=2), Shape(5, 3, 17, 9, G=2)], ids=str
+)
 def test_other_dtypes(target, name, shape, dtype):
     target.check(name, target.arguments(name, shape, dtype))
 
@@ -152,6 +156,12 @@ def test_the_solve_pivots(target, n):
     # I - A^T is nearly a cyclic shift, with exact zeros on its diagonal.
     A = (0.1 * A + torch.eye(n, device=A.device).roll(1, 0)).detach().fill_diagonal_(1)
     target.check("causal_solve", [A.requires_grad_(), eps])
+
+
+def test_many_large_systems_pivot(target):
+    A, eps = target.arguments("causal_solve", Shape(2, 67, 1, 1, G=2))
+    shift = torch.eye(67, device=A.device)
+    target.check("causal_solve", [((0.1 * A + shift.roll(1, 0)) * (1 - shift) + shift).detach().requires_grad_(), eps])
 
 
 def test_a_singular_system_is_not_finite(target):

@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr std::size_t kSharedBytes = 99 << 10;  // the least that any supported card offers
+constexpr std::size_t kSharedBytes = 99 << 10;  // as on sm_86
 
 // pthread barriers: ThreadSanitizer misses a write after a read across std::barrier.
 pthread_barrier_t block_barrier, between_blocks, warp_barriers[32];

@@ -142,7 +142,10 @@ def test_the_wide_kernels(monkeypatch, isa, rows, columns, batch):
         [out, wide.input_gradient(weights, grads, torch.float32)],
         [1 + weights @ inputs.T, weights.T @ grads],
     )
-    state, step = [x.clone() for x in (weights, mean, square)], wide.AdamStep.at(3, 0.1, (0.9, 0.99), 1e-3)
+    state, step = (
+        [x.clone() for x in (weights, mean, square)],
+        wide.AdamStep.at(torch.tensor(3.0), 0.1, (0.9, 0.99), 1e-3),
+    )
     wide.adam(weights, mean, square, grads, inputs, step, torch.float32)
     step.apply(*state, grads @ inputs)
     torch.testing.assert_close([*found, weights, mean, square], expected + state, rtol=1e-4, atol=1e-3)

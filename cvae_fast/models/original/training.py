@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
+from cvae_fast.capture import Captured
 from cvae_fast.models.original.network import CausalVAE
 from cvae_fast.models.original.wide import WideLinear
 from cvae_fast.ops import wide
 from cvae_fast.profiling import span
 
 PRECISIONS = {"float32": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
+_STATE = ("exp_avg", "exp_avg_sq", "step")
+_MOST_GRAPHS = 2  # for the usual batch, and the last of an epoch
 
 
 class Adam(torch.optim.Optimizer):
@@ -42,35 +46,49 @@ class Adam(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = torch.enable_grad()(closure)() if closure else None
         for group in self.param_groups:
-            for weights in group["params"]:
-                self._update(weights, float(group["lr"]), group["betas"], group["eps"])
+            lr, betas, eps = float(group["lr"]), group["betas"], group["eps"]
+            for weights in (x for x in group["params"] if x in self._wide):
+                self._update_wide(weights, lr, betas, eps)
+            plain = [x for x in group["params"] if x.grad is not None]
+            means, squares, steps = ([self._state_of(x)[name] for x in plain] for name in _STATE)
+            settings = {"lr": lr, "beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": 0}
+            adam(
+                plain,
+                [x.grad for x in plain],
+                means,
+                squares,
+                [],
+                steps,
+                fused=True,
+                amsgrad=False,
+                maximize=False,
+                **settings,
+            )
         return loss
 
-    def _update(self, weights: Tensor, lr: float, betas: tuple[float, float], eps: float) -> None:
-        layer = self._wide.get(weights)
-        factors = layer.factors if layer else None
-        if weights.grad is None and not factors:
+    def _state_of(self, weights: Tensor) -> dict[str, Tensor]:
+        if not (state := self.state[weights]):
+            state.update(exp_avg=torch.zeros_like(weights), exp_avg_sq=torch.zeros_like(weights), step=torch.zeros(()))
+        state["step"] = state["step"].to(weights.device, torch.float32)  # a loaded one is on the CPU
+        return state
+
+    def _update_wide(self, weights: Tensor, lr: float, betas: tuple[float, float], eps: float) -> None:
+        layer = self._wide[weights]
+        if not layer.factors:
             return
-        state = self.state[weights]
-        if not state:
-            state.update(
-                step=torch.tensor(0.0), exp_avg=torch.zeros_like(weights), exp_avg_sq=torch.zeros_like(weights)
+        # Several backward passes add up, as one longer batch would.
+        grads, inputs = (
+            torch.cat(x, axis) if len(x) > 1 else x[0]
+            for x, axis in zip(zip(*layer.factors, strict=True), (1, 0), strict=True)
+        )
+        if weights.grad is None:
+            mean, square, count = (self._state_of(weights)[name] for name in _STATE)
+            wide.adam(
+                weights, mean, square, grads, inputs, wide.AdamStep.at(count.add_(1), lr, betas, eps), layer.precision
             )
-        step = wide.AdamStep.at(int(state["step"].add_(1)), lr, betas, eps)
-        moments = state["exp_avg"], state["exp_avg_sq"]
-        if layer and factors:
-            # Several backward passes add up, as one longer batch would.
-            grads, inputs = (
-                torch.cat(x, axis) if len(x) > 1 else x[0]
-                for x, axis in zip(zip(*factors, strict=True), (1, 0), strict=True)
-            )
-            if weights.grad is None:
-                wide.adam(weights, *moments, grads, inputs, step, layer.precision)
-                return
-            weights.grad.addmm_(grads, inputs)  # another term, such as a penalty, has made a whole gradient anyway
-            factors.clear()
-        if weights.grad is not None:
-            step.apply(weights, *moments, weights.grad)
+        else:  # another term, such as a penalty, has made a whole gradient anyway
+            weights.grad.addmm_(grads, inputs)
+            layer.factors.clear()
 
 
 def _release(layer: WideLinear, factors: list[tuple[Tensor, Tensor]]) -> None:
@@ -89,12 +107,33 @@ class Trainer:
         if dtype is None:
             raise ValueError(f'precision must be "float32" or "bf16", got {precision!r}')
         self.model, self.optimiser, self.lambdav = model, Adam(model, lr), lambdav
+        self._captured: dict[object, Captured] = {}
+        self._fixed: object = None
         for layer in model.modules():
             if isinstance(layer, WideLinear):
                 layer.precision = dtype
 
     def step(self, x: Tensor, label: Tensor) -> Tensor:
-        """Returns the objective before the update."""
+        """Returns the objective before the update. On a GPU it becomes a CUDA graph after a few calls."""
+        if not x.is_cuda:
+            return self._step(x, label)
+        if self._fixed != (fixed := self._what_a_graph_fixes()):
+            self._captured, self._fixed = {}, fixed
+        label = label.to(x.device)
+        layouts = x.shape, x.dtype, label.shape, label.dtype
+        with torch.cuda.device(x.device):
+            if layouts not in self._captured and len(self._captured) < _MOST_GRAPHS:
+                self._captured[layouts] = Captured(self._step)
+            return self._captured.get(layouts, self._step)(x, label).clone()
+
+    def _what_a_graph_fixes(self) -> object:
+        """A scheduler or a loaded checkpoint changes these, and a replay would not notice."""
+        groups = [(float(x["lr"]), x["betas"], x["eps"]) for x in self.optimiser.param_groups]
+        states = [x for state in self.optimiser.state.values() for x in state.values()]
+        tensors = [*self.model.parameters(), *self.model.label_scales(), *states]
+        return groups, self.lambdav, [(x.data_ptr(), x.requires_grad) for x in tensors]
+
+    def _step(self, x: Tensor, label: Tensor) -> Tensor:
         self.optimiser.zero_grad()
         with span("forward"):
             loss = self.model.negative_elbo_bound(x, label, lambdav=self.lambdav)[0] + self.model.acyclicity_penalty()

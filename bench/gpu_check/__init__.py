@@ -1,0 +1,1 @@
+"""Everything that needs a GPU, offline and in under ten minutes."""
