@@ -43,14 +43,19 @@ def scene_trial(name: str, labelled: float) -> Trial:
     data, truth = interventions.scene_data(scene, labelled)
     (images, values), effects = Split(data.test.images, truth).sample(512), {effect for _, effect in scene.edges}
 
-    def ratios(model: ConceptModel) -> dict[str, float]:
-        each = interventions.error_ratios(model, scene, images, values).items()
-        sides = {"causes": False, "effects": True}
-        return {
-            title: float(np.mean([x for own, x in each if (own in effects) == side])) for title, side in sides.items()
-        }
+    shuffled = values.clone()
+    for i in (i for i, own in enumerate(scene.concepts) if own in effects):
+        shuffled[:, i] = values[:, i].roll(37 * i)
+    unusual = scene.render(shuffled.numpy())
 
-    return data, ratios
+    def errors(model: ConceptModel) -> dict[str, float]:
+        """The last is the encoder's, on true pictures in which the effects are set."""
+        each = interventions.error_ratios(model, scene, images, values).items()
+        causes, own_effects = ([x for own, x in each if (own in effects) == side] for side in (False, True))
+        misread = ((model.encode(unusual) - shuffled).abs().mean(0) / values.std(0)).mean().item()
+        return {"causes": float(np.mean(causes)), "effects": float(np.mean(own_effects)), "reading": misread}
+
+    return data, errors
 
 
 def yale_trial(folder: Path) -> Trial:
@@ -73,18 +78,18 @@ def main(
     }
     if faces:
         trials["yale"] = partial(yale_trial, faces), ["kl_extra", "leakage"]
-    print("| set | without | error ratios | PSNR |\n|---|---|---|--:|")
+    print("| set | without | errors | PSNR |\n|---|---|---|--:|")
     for name, (prepare, terms) in trials.items():
         if not (chosen := [each for each in terms if each in (term or terms)]):
             continue
-        data, ratios = prepare()
+        data, errors = prepare()
         images = as_floats(data.test.sample(512)[0])
         for each in ("nothing", *chosen):
             with without(each):
                 model = trained(data, seed, runs / f"ablation-{name}-{each}-{steps}-{seed}", steps=steps)
             with torch.no_grad():
                 psnr = cf.metrics.psnr(model.decode(model.infer(images)), images)
-            cells = ", ".join(f"{title} {ratio:.3f}" for title, ratio in ratios(model).items())
+            cells = ", ".join(f"{title} {ratio:.3f}" for title, ratio in errors(model).items())
             print(f"| {name} | {each} | {cells} | {psnr:.1f} |", flush=True)
 
 

@@ -78,7 +78,7 @@ class Editing:
     most_holding: float = 1.25  # the guidance for a concept that should stay
     # A pixel that has moved by the first amount loses this fraction of its old detail, and by the second all of it.
     dropped_at: tuple[float, float] = (0.1, 0.35)
-    residue_dropped: float = 0.36
+    residue_dropped: float = 0.32
     reach: float = 0.22  # of the decoder's largest change; pixels with less stay as they are
 
 

@@ -1,5 +1,6 @@
 """Values for the unlabelled pictures, where labels are too few to train a network. docs/method.md has the method."""
 
+import statistics
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -53,7 +54,9 @@ def read_unlabelled(data: Data) -> Readings | None:
     rows, generator = (~labels[:, scarce].isnan()).any(1).nonzero()[:, 0], torch.Generator().manual_seed(0)
     seen, targets = torch.cat([*map(standard, split.chunks(rows))]), units.standardise(labels[rows]).double().T
     committees = {i: Committee(seen[known := ~targets[i].isnan()], targets[i, known], generator) for i in scarce}
-    trusted = torch.tensor([i in committees and committees[i].error < TRUSTED_ERROR for i in range(len(counts))])
+    # Where gauges suit the pictures, a rougher reading still beats leaving one concept with too few rows for its edges.
+    limit = TRUSTED_ERROR * (1 + (statistics.median(x.error for x in committees.values()) < TRUSTED_ERROR / 2))
+    trusted = torch.tensor([i in committees and committees[i].error < limit for i in range(len(counts))])
     if not trusted.any():
         return None
     values, errors = labels.clone(), labels * 0
