@@ -38,5 +38,5 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py constraints.txt CMakeLists.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@

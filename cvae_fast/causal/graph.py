@@ -20,7 +20,7 @@ else:
     Graph = nx.DiGraph
 
 Edges = Iterable[Sequence[str]]
-EDGE_FIELDS = ("weight", "confidence", "reverse_confidence", "uncertain")
+EDGE_FIELDS = ("weight", "confidence", "reverse_confidence", "uncertain", "joined", "direction", "given", "misfit")
 # How each exported format starts.
 SIGNATURES = {".csv": "cause,effect,weight,confidence,", ".dot": 'digraph {\n  "', ".json": '{\n  "concepts": [\n'}
 
@@ -84,7 +84,7 @@ def from_records(concepts: Sequence[str], records: Iterable[dict[str, Any]]) -> 
     graph = Graph()
     graph.add_nodes_from(concepts)
     graph.add_edges_from(
-        (edge["cause"], edge["effect"], {name: edge[name] for name in EDGE_FIELDS}) for edge in records
+        (edge["cause"], edge["effect"], {name: edge.get(name) for name in EDGE_FIELDS}) for edge in records
     )
     return graph
 
@@ -97,6 +97,7 @@ def strongest_edges(
     for j, i in sorted(np.argwhere(strengths >= weakest).tolist(), key=lambda edge: -strengths[*edge]):
         if not nx.has_path(graph, concepts[i], concepts[j]):
             fields = dict.fromkeys(EDGE_FIELDS) | {"weight": round(weights[j, i].item(), 3)}
+            fields["given"] = bool(np.isinf(strengths[j, i]))
             graph.add_edge(concepts[j], concepts[i], **fields)
     return graph
 
@@ -117,6 +118,7 @@ def to_dot(graph: Graph) -> str:
     name = {node: json.dumps(node, ensure_ascii=False) for node in graph}
     edges = [
         f'{name[cause]} -> {name[effect]} [label="{edge["weight"]:+.2f}", confidence="{edge["confidence"]}"'
+        f"{', given=true, arrowtail=dot, dir=both' if edge.get('given') else ''}"
         f"{', style=dashed' if edge['uncertain'] else ''}]"
         for cause, effect, edge in graph.edges(data=True)
     ]
@@ -141,13 +143,25 @@ def describe(graph: Graph) -> str:
     width = max((len(cause) + len(effect) for cause, effect in graph.edges), default=0) + 4
     for cause, effect, edge in graph.edges(data=True):
         line = f"{f'{cause} -> {effect}':{width}}  weight {edge['weight']:+.2f}"
-        if edge["confidence"] is not None:  # a learned A gives none
+        if edge.get("given"):
+            line += "  given"
+        elif edge["confidence"] is not None:  # a learned A gives none
             line += f"  confidence {edge['confidence']:.2f}"
-        if edge["uncertain"]:
-            doubt = "direction uncertain" if edge["reverse_confidence"] >= (1 - edge["confidence"]) / 2 else "uncertain"
-            line += f"  {doubt}: settle it by requiring or forbidding {cause}:{effect}"
+        if doubt := doubt_about(edge):
+            line += f"  {doubt}" + f": settle it by requiring or forbidding {cause}:{effect}" * (not edge.get("given"))
         lines.append(line)
     return "\n".join(lines) or "no edges"
+
+
+def doubt_about(edge: dict[str, Any]) -> str | None:
+    """In a few words, from an edge's fields."""
+    if not edge["uncertain"]:
+        return None
+    if edge.get("given"):
+        return "not supported by the data"
+    joined = edge["confidence"] + edge["reverse_confidence"]
+    doubt = "direction uncertain" if edge["reverse_confidence"] >= 1 - joined else f"uncertain, joined at {joined:.2f}"
+    return doubt + " (the noise fits neither way, as under a hidden common cause)" * bool(edge.get("misfit"))
 
 
 def structural_hamming_distance(found: Edges, truth: Edges) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cvae_fast.causal.cells import Cells, has_decimal_commas, have_units, is_text, read_cells
+from cvae_fast.causal.rows import canonical_order
 from cvae_fast.causal.variables import (
     KINDS,
     MOST_LEVELS,
@@ -102,8 +104,10 @@ def identifies_rows(column: "pd.Series[Any]") -> bool:
 
 
 def other_columns(values: Numbers) -> Evidence:
+    order = cache(lambda: canonical_order(values))
+
     def evidence(position: int) -> tuple[NDArray[np.intp], Numbers]:
-        rows = evidence_rows(values[:, position])
+        rows = order()[~np.isnan(values[order(), position])][:_EVIDENCE_ROWS]
         ranks = pd.DataFrame(np.delete(values[rows], position, 1)).rank(pct=True)
         return rows, ranks.fillna(0.5).to_numpy()
 

@@ -50,9 +50,10 @@ def graph_figure(graph: Graph) -> Figure:
         arrow = {"arrowstyle": "-|>", "color": "0.25", "linestyle": "--" if edge["uncertain"] else "-"}
         ends = {"patchA": nodes[cause].get_bbox_patch(), "patchB": nodes[effect].get_bbox_patch()}
         axes.annotate("", place[effect], place[cause], arrowprops=arrow | ends)
-        if edge["confidence"] is not None:
+        if edge["given"] or edge["confidence"] is not None:
             x, y = np.average([place[cause], place[effect]], axis=0, weights=[2, 1])
-            axes.text(x, y, f"{edge['confidence']:.2f}", size=7, ha="center", va="center", backgroundcolor="white")
+            text = "given" if edge["given"] else f"{edge['confidence']:.2f}"
+            axes.text(x, y, text, size=7, ha="center", va="center", backgroundcolor="white")
     return figure
 
 

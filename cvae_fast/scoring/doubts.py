@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cvae_fast.causal.graph import edge_records
+from cvae_fast.causal.graph import doubt_about, edge_records
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.scoring.evaluate import deviations
 
@@ -14,10 +14,10 @@ _POOR_PSNR = 20
 def doubts(model: ConceptModel, scores: dict[str, Any]) -> list[str]:
     """What the user should distrust, in plain statements."""
     found = [
-        f"The edge {edge['cause']} → {edge['effect']} is uncertain: it appears in {edge['confidence']:.0%} of the "
-        f"bootstrap samples, and reversed in {edge['reverse_confidence']:.0%}. If you know, require or forbid it."
+        f"The edge {edge['cause']} → {edge['effect']}: "
+        + (f"it was given, and is {doubt}." if edge["given"] else f"{doubt}. If you know, require or forbid it.")
         for edge in edge_records(model.graph)
-        if edge["uncertain"]
+        if (doubt := doubt_about(edge))
     ]
     for (name, own), deviation in zip(scores["concepts"].items(), deviations(model).tolist(), strict=True):
         if own["error"] is None:

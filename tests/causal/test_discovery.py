@@ -1,5 +1,4 @@
 import json
-import re
 
 import networkx as nx
 import numpy as np
@@ -7,6 +6,7 @@ import pandas as pd
 import pytest
 
 import cvae_fast as cf
+from bench.graphs import families
 from bench.graphs.random_models import random_model
 from cvae_fast.data.scenes import SCENES
 from tests.samples import bar_values, command
@@ -67,9 +67,7 @@ def test_a_saturating_effect_is_told_from_a_bounded_cause():
 
 
 def test_sachs(outside_data):
-    table = pd.read_csv(outside_data / "sachs" / "sachs.2005.continuous.txt", sep="\t")
-    text = (outside_data / "sachs" / "sachs.2005.ground.truth.graph.txt").read_text()
-    truth = re.findall(r"(\w+) --> (\w+)", text)
+    _, table, truth, *_ = families.sachs(outside_data / "sachs")
     graph = cf.discover(table)
     assert nx.is_directed_acyclic_graph(graph)
     assert cf.graph.structural_hamming_distance(graph.edges, truth) < len(truth)
@@ -88,6 +86,12 @@ def test_prior_knowledge_holds_against_the_data(chain):
     assert ("a", "b") not in cf.discover(chain, forbid=[("a", "b")]).edges
     assert not {("a", "c"), ("b", "c")} & set(cf.discover(chain, tiers=[["c"], ["a", "b"]]).edges)
     assert set(cf.discover(chain, graph=[("c", "b")]).edges) == {("c", "b")}
+    ((_, table, truth, *_),) = (case for case in families.linear(10, 0) if "uniform" in case.name)
+    first, second = sorted(truth)[:2]
+    graph = cf.discover(table, require=[first[::-1]], forbid=[second])
+    assert nx.is_directed_acyclic_graph(graph)
+    assert graph.has_edge(*first[::-1])
+    assert not graph.has_edge(*second)
 
 
 @pytest.mark.parametrize(

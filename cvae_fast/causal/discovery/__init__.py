@@ -1,18 +1,23 @@
 """Learns the causal graph of labelled concepts. docs/graphs.md explains the method."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import networkx as nx
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from cvae_fast.causal.discovery.columns import Columns, check_columns, with_classes_in_order
+from cvae_fast.causal.discovery.confidence import Confidence, checked
 from cvae_fast.causal.discovery.families import Family, FamilyScorer
+from cvae_fast.causal.discovery.independence import NoiseTests
+from cvae_fast.causal.discovery.linear import linear_graphs
 from cvae_fast.causal.discovery.orders import Integers, Mask, OrderSearch
 from cvae_fast.causal.discovery.regression import Mechanism
-from cvae_fast.causal.discovery.relaxation import relax
+from cvae_fast.causal.discovery.relaxation import Relaxation, relax
 from cvae_fast.causal.frames import check_table
 from cvae_fast.causal.graph import Edges, Graph, Knowledge, from_records
 from cvae_fast.causal.kinds import Kinds, Labels, read_labels
@@ -20,8 +25,6 @@ from cvae_fast.causal.variables import Categorical
 from cvae_fast.errors import check_choice, check_seed
 
 _BOOTSTRAP_SAMPLES = 100
-_CONFIDENT = 0.9
-_ROUNDS = 2
 # Shares of the samples. Two causes of one effect are joined in four of their six orders, so adding takes more.
 _TO_KEEP, _TO_ADD, _OWN_SAY = 0.5, 0.75, 0.1
 
@@ -40,7 +43,7 @@ def discover(
 ) -> Graph:
     """The DAG over the columns of `table`. An empty cell is an unknown value.
 
-    Edges carry `weight` (−1..1), `confidence`, `reverse_confidence` and `uncertain`. `graph.graph["history"]`
+    Edges carry `weight`, `confidence` and the other fields in docs/graphs.md. `graph.graph["history"]`
     holds |A| during training, `[snapshots,n,n]`.
     """
     check_table(table)
@@ -62,40 +65,46 @@ def _learn(labels: Labels, knowledge: Knowledge, mechanism: Mechanism, backend: 
     rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
     columns = Columns.of(values, np.array([isinstance(x, Categorical) for x in labels.variables]), rng)
     knowledge = knowledge.reordered(columns.order)
-    free = knowledge.allowed & ~knowledge.required
     scorer = FamilyScorer(columns, _BOOTSTRAP_SAMPLES, mechanism, backend, generator)
-
     relaxed = relax(columns, torch.from_numpy(knowledge.allowed), mechanism, backend, generator)
-    starts = np.stack([_order_of(strengths, knowledge.required) for strengths in relaxed.strengths.numpy()])
-    promise = (relaxed.dependence + relaxed.dependence.T + relaxed.history[-1] + relaxed.history[-1].T).numpy()
-    for round_ in range(_ROUNDS):
-        graphs, order = OrderSearch(_candidates(promise, free), knowledge.required, scorer).graphs(starts, rng)
-        if free.sum(0).max() <= _candidate_count(len(names)) or round_ == _ROUNDS - 1:
-            break
-        # With an order in hand, a concept's descendants no longer hide its weaker parents.
-        earlier = np.argsort(order)[:, None] < np.argsort(order)
-        ordered = relax(columns, torch.from_numpy(knowledge.allowed & earlier), mechanism, backend, generator)
-        share = graphs.mean(0)
-        promise, starts = ordered.dependence.numpy() + share + 0.15 * share.T + 0.02 * promise, order[None]
+    graphs = linear_graphs(columns, knowledge, mechanism == "linear", generator)
+    if graphs is None:
+        again = partial(relax, columns, mechanism=mechanism, backend=backend, generator=generator)
+        graphs = _nonlinear_graphs(relaxed, again, knowledge, scorer, rng)
+    tests = NoiseTests(columns, mechanism)
+    edges = checked(_consensus(graphs[0], graphs[1:].mean(0)), graphs[1:], knowledge, tests)
 
-    back = np.argsort(columns.order)
-    confidence = graphs[1:].mean(0)
-    edges = _consensus(graphs[0], confidence)
-    weights = _weights(edges, scorer, values[:, columns.order])
+    weights, back = _weights(edges, scorer, values[:, columns.order]), np.argsort(columns.order)
+    confidence = Confidence(edges, graphs[1:], knowledge, tests, scorer)
     records = [
-        {
-            "cause": names[cause],
-            "effect": names[effect],
-            "weight": round(weights[back[cause], back[effect]], 3),
-            "confidence": float(confidence[back[cause], back[effect]]),
-            "reverse_confidence": float(confidence[back[effect], back[cause]]),
-            "uncertain": bool(confidence[back[cause], back[effect]] < _CONFIDENT),
-        }
-        for cause, effect in np.argwhere(edges[np.ix_(back, back)])
+        {"cause": names[j], "effect": names[i], "weight": round(weights[back[j], back[i]], 3)}
+        | confidence.of(int(back[j]), int(back[i]))
+        for j, i in np.argwhere(edges[np.ix_(back, back)])
     ]
     found = from_records(names, records)
     found.graph["history"] = relaxed.history[:, back][:, :, back].numpy()
     return found
+
+
+def _nonlinear_graphs(
+    relaxed: Relaxation,
+    relax_within: Callable[[Tensor], Relaxation],
+    knowledge: Knowledge,
+    scorer: FamilyScorer,
+    rng: np.random.Generator,
+) -> Mask:
+    """`[1 + samples,n,n]`: the DAG for all the rows, and for each bootstrap sample."""
+    free = knowledge.allowed & ~knowledge.required
+    starts = np.stack([_order_of(strengths, knowledge.required) for strengths in relaxed.strengths.numpy()])
+    promise = (relaxed.dependence + relaxed.dependence.T + relaxed.history[-1] + relaxed.history[-1].T).numpy()
+    graphs, order = OrderSearch(_candidates(promise, free), knowledge.required, scorer).graphs(starts, rng)
+    if free.sum(0).max() <= _candidate_count(len(free)):
+        return graphs
+    # With an order in hand, a concept's descendants no longer hide its weaker parents.
+    earlier, share = np.argsort(order)[:, None] < np.argsort(order), graphs.mean(0)
+    ordered = relax_within(torch.from_numpy(knowledge.allowed & earlier))
+    promise = ordered.dependence.numpy() + share + 0.15 * share.T + 0.02 * promise
+    return OrderSearch(_candidates(promise, free), knowledge.required, scorer).graphs(order[None], rng)[0]
 
 
 def _consensus(whole: Mask, confidence: NDArray[np.floating]) -> Mask:
@@ -134,12 +143,11 @@ def _weights(edges: Mask, scorer: FamilyScorer, values: NDArray[np.float64]) -> 
     """Each edge's partial correlation: its size from the likelihood that it gains, its sign from a linear fit."""
     weights = {}
     whole = [Family(i, tuple(np.flatnonzero(edges[:, i]).tolist())) for i in range(len(edges))]
-    parts = {(j, i): Family(i, tuple(k for k in parents if k != j)) for i, parents in whole for j in parents}
-    likelihood = dict(zip([*whole, *parts.values()], scorer([*whole, *parts.values()]).plain, strict=True))
+    scorer.fit([*whole, *(Family(*part) for family in whole for part in family.parts())])
     scaled = np.nan_to_num((values - np.nanmean(values, 0)) / np.nanstd(values, 0))
     for i, parents in whole:
         slopes = np.linalg.lstsq(scaled[:, list(parents)], scaled[:, i])[0]
         for j, slope in zip(parents, slopes, strict=True):
-            gain = max(0, likelihood[parts[j, i]] - likelihood[whole[i]])
+            gain = max(0, scorer.gain_from(j, whole[i]))
             weights[j, i] = float(np.copysign(np.sqrt(1 - np.exp(-2 * gain)), slope))
     return weights

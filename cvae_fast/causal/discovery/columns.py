@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from cvae_fast.causal.kinds import Labels, order_by_likeness, other_columns
+from cvae_fast.causal.rows import canonical_order
 from cvae_fast.causal.variables import Categorical
 from cvae_fast.errors import InputError, raise_together
 
@@ -18,6 +18,8 @@ FEWEST_ROWS = 20
 MOST_COLUMNS = 1024
 # More rows than this change the scores by less than the small networks' own fitting error.
 _MOST_ROWS = 4096
+_RARE_ROWS = 256  # of a binary column's rarer level are kept, if there are that many
+_MOST_LEVELS = 12  # a column with more is no rating
 _HEAVY_TAILED = 0.85  # correlation with its own normal scores; an exponential has 0.9, a log-normal 0.76
 
 
@@ -48,8 +50,10 @@ def with_classes_in_order(labels: Labels) -> NDArray[np.float64]:
     on their names, and the stages that take every column for a number see a smooth dependence."""
     classes = [i for i, variable in enumerate(labels.variables) if isinstance(variable, Categorical)]
     values = labels.values.copy()
-    for i in classes:  # by first appearance, which renaming does not change
-        values[:, i] = np.where(np.isnan(values[:, i]), np.nan, pd.factorize(values[:, i])[0])
+    for i in classes:  # by frequency, which neither renaming nor the rows' order changes
+        known = ~np.isnan(values[:, i])
+        _, level, counts = np.unique(values[known, i], return_inverse=True, return_counts=True)
+        values[known, i] = np.argsort(np.argsort(counts, kind="stable"))[level]
     for i in classes:
         rows, features = other_columns(values)(i)
         known = ~np.isnan(values[:, i])
@@ -63,12 +67,16 @@ class Columns:
     """Every tensor is `[n,N]`, or `[n]`. An unknown value is 0 in `values`."""
 
     order: NDArray[np.intp]  # the user's position of each column
+    first: Tensor  # [N]: the first row of each object, where objects have several
     values: Tensor  # standardised
     known: Tensor
     binary: Tensor
     step: Tensor  # the gap between a rounded column's levels
     categorical: Tensor
     classes: Tensor  # a categorical column's, numbered from 0; otherwise 0
+    fine: Tensor  # whether it has enough different values to show the shape of its noise
+    measured: Tensor  # and is not piled up on one of them
+    repeated: Tensor  # whether it describes such objects
 
     @property
     def targets(self) -> Tensor:
@@ -77,11 +85,8 @@ class Columns:
 
     @classmethod
     def of(cls, values: NDArray[np.float64], categorical: NDArray[np.bool_], rng: np.random.Generator) -> "Columns":
-        # The best-labelled rows first, in random order.
-        rows = rng.permutation(len(values))
-        unknown = np.isnan(values).sum(1)[rows]
-        kept = np.argsort(unknown, kind="stable")[: min(_MOST_ROWS, (unknown < values.shape[1]).sum())]
-        scores = np.stack([_normal_scores_if_heavy_tailed(column) for column in values[rows[np.sort(kept)]].T], axis=1)
+        values = values[_chosen_rows(values, rng)]
+        scores = np.stack([_normal_scores_if_heavy_tailed(column) for column in values.T], axis=1)
         centred = (scores - np.nanmean(scores, 0)) / np.nanstd(scores, 0).clip(min=1e-300)
         known = ~np.isnan(centred)
         levels = [np.unique(column[mask]) for column, mask in zip(centred.T, known.T, strict=True)]
@@ -91,12 +96,51 @@ class Columns:
         # One random projection fixes each column's sign and place, whatever they were in the user's table.
         key = rng.normal(size=len(scaled)) @ scaled
         order = np.argsort(np.abs(key))
-        signed = (scaled * np.where(key < 0, -1, 1)).round(4)
-        classes = np.where(categorical & known, values[rows[np.sort(kept)]], 0).astype(np.int64)
-        tensors = (
-            torch.tensor(np.ascontiguousarray(x.T[order])) for x in (signed, known, binary, step, categorical, classes)
+        signed = (scaled * np.where(key < 0, -1, 1)).round(5)
+        classes = np.where(categorical & known, values, 0).astype(np.int64)
+        # A column with many rows on one value, as an amount that is often zero, is no measurement with added noise.
+        commonest = np.array(
+            [np.unique(x[own], return_counts=True)[1].max(initial=0) for x, own in zip(values.T, known.T, strict=True)]
         )
-        return cls(order, *(x.float() if x.is_floating_point() else x for x in tensors))
+        fine = ~categorical & (np.array([*map(len, levels)]) > _MOST_LEVELS)
+        measured = fine & (commonest < 0.25 * known.sum(0))
+        repeated, first = _repeats(values, measured)
+        arrays = signed, known, binary, step, categorical, classes, fine, measured, repeated
+        tensors = (torch.tensor(np.ascontiguousarray(x.T[order])) for x in arrays)
+        return cls(order, torch.from_numpy(first), *(x.float() if x.is_floating_point() else x for x in tensors))
+
+    def usable(self, effects: Tensor, parents: Tensor) -> Tensor:
+        """`[F,N]`: one for the rows that count for each family, and zero for the others."""
+        of_objects = self.repeated[effects] & self.repeated[parents].any(1)
+        return (self.known[effects] & self.known[parents].all(1) & (self.first | ~of_objects[:, None])).float()
+
+
+def _chosen_rows(values: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.intp]:
+    """In random order. If there are too many: some of each rare level, and then the best-labelled."""
+    rows = canonical_order(values)[rng.permutation(len(values))]
+    rank = np.isnan(values).sum(1)[rows]
+    count, rare = min(_MOST_ROWS, (rank < values.shape[1]).sum()), []
+    for column in values[rows].T if count == _MOST_ROWS else ():
+        sides = [np.flatnonzero(column == end) for end in (np.nanmin(column), np.nanmax(column))]
+        if sum(map(len, sides)) == np.isfinite(column).sum() and min(map(len, sides)) * count < _RARE_ROWS * len(rows):
+            rare.append(min(sides, key=len))
+    for places in rare:
+        rank[places[: min(_RARE_ROWS, count // (4 * len(rare)))]] = -1
+    return rows[np.sort(np.argsort(rank, kind="stable")[:count])]
+
+
+def _repeats(values: NDArray[np.float64], measured: NDArray[np.bool_]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Which columns describe objects that have several rows each, and the first row of each object. A measurement
+    that recurs gives them away, if the same values of other columns come with it."""
+    codes = np.stack([np.unique(column, return_inverse=True)[1] for column in values.T])
+    counts, first = codes.max(1) + 1, np.ones(len(values), dtype=bool)
+    for anchor in sorted(np.flatnonzero(measured & (2 * counts <= len(values))), key=lambda i: -counts[i])[:8]:
+        pairs = np.array([len(np.unique(own * counts[anchor] + codes[anchor])) for own in codes])
+        if (together := pairs <= 1.25 * counts[anchor]).sum() > 1:
+            first[:] = False
+            first[np.unique(codes[together], axis=1, return_index=True)[1]] = True
+            return together, first
+    return np.zeros_like(measured), first
 
 
 def _normal_scores_if_heavy_tailed(column: NDArray[np.float64]) -> NDArray[np.float64]:
