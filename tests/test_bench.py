@@ -36,11 +36,10 @@ def test_the_gpu_checks_rehearsal_and_its_results(tmp_path):
 
 
 def test_a_failure_is_shown_whole_even_if_its_step_then_hangs(tmp_path):
-    tests = (
-        "import time\ndef test_a(): assert 1 + 1 == 3\ndef test_b(): assert 'later' == ''\ndef test_c(): time.sleep(99)"
-    )
-    (tmp_path / "test_it.py").write_text(tests)
-    outcome = run(Step("hangs", [sys.executable, "-m", "pytest", "--tb=short", "-c", os.devnull, str(tmp_path)]), 6)
+    tests = "import time\ndef test_a(): assert 1 + 1 == 3\ndef test_b(): assert 'later' == ''\n"
+    (tmp_path / "test_it.py").write_text(tests + "def test_c(): time.sleep(99)")
+    command = [sys.executable, "-m", "pytest", "--tb=short", "-c", os.devnull, "--rootdir", tmp_path, tmp_path]
+    outcome = run(Step("hangs", [*map(str, command)], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}), 5)
     assert (outcome.status, outcome.ok) == ("timed out", False)
     assert "assert (1 + 1) == 3" in outcome.first_failure()
     assert "later" not in outcome.first_failure()

@@ -18,8 +18,6 @@ from cvae_fast_kernels.common import ALL_REGISTERS, Sizes, add_product, elu, loa
 from cvae_fast_kernels.products import along_concepts, outer_sums
 from cvae_fast_kernels.sums import sum_parts, summed, tile_for
 
-_ROWS = 32  # samples in a tile
-
 
 @triton.jit
 def _input_rows(row: tl.tensor, i: tl.tensor, N: tl.constexpr, D: tl.constexpr, PAIRED: tl.constexpr) -> tl.tensor:
@@ -212,12 +210,12 @@ class _Launch:
         self.inputs, small = p.n * p.d if p.paired else p.d, p.hidden <= 32 and p.d_out <= 16
         h_tile, out_tile = (16 if p.hidden <= 16 else 32, 16) if small else (64, 32)
         k_tile = 16 if self.inputs <= 16 else 32
-        warps = 4 if small and (h_tile == 16 or p.keeps_hidden) else 8
         self.fused = small and self.inputs <= k_tile
+        rows, warps = 16 if self.fused else 32, 4 if self.fused or (small and p.keeps_hidden) else 8  # more would spill
         self.settings: dict[str, Any] = {"N": p.n, "D": p.d, "K": self.inputs, "H": p.hidden, "OUT": p.d_out}
-        self.settings |= {"PAIRED": p.paired, "ROWS": _ROWS, "K_TILE": k_tile, "H_TILE": h_tile, "OUT_TILE": out_tile}
+        self.settings |= {"PAIRED": p.paired, "ROWS": rows, "K_TILE": k_tile, "H_TILE": h_tile, "OUT_TILE": out_tile}
         self.settings |= {"num_warps": warps, "num_stages": 2, **ALL_REGISTERS}
-        self.rows, self.k = triton.cdiv(p.batch, _ROWS), triton.cdiv(self.inputs, k_tile)
+        self.rows, self.k = triton.cdiv(p.batch, rows), triton.cdiv(self.inputs, k_tile)
         self.h, self.out = triton.cdiv(p.hidden, h_tile), triton.cdiv(p.d_out, out_tile)
 
 

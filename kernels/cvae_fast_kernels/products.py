@@ -39,8 +39,9 @@ def _along_concepts(
     columns += graph * width * N
     i = row_block * TILE + tl.arange(0, TILE)
     total = tl.zeros((TILE, COLUMNS), tl.float32)
-    for first in range(0, N, TILE):
-        j = first + tl.arange(0, TILE).to(tl.int64)
+    DEPTH: tl.constexpr = TILE if TILE < 32 else 32
+    for first in range(0, N, DEPTH):
+        j = first + tl.arange(0, DEPTH).to(tl.int64)
         values = load_tile(x, j * D, j < N, columns, present)
         if plus is not None:
             values += load_tile(plus, j * D, j < N, columns, present)

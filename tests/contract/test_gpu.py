@@ -124,7 +124,7 @@ def test_auto_chooses_by_shape(cuda_target, shape, expected):
 
 
 def test_a_card_with_little_shared_memory_is_given_no_more(cuda_target, shim, monkeypatch):
-    shape, large = Shape(5, 4, 24, 32), cases.arguments("masked_mix", Shape(1, 2, 1, 1000))
+    shape, large = Shape(5, 4, 24, 32), cases.arguments("masked_mix", Shape(1, 2, 1, 1200))
     for shared_bytes, backend in ((99 << 10, "cuda"), (64 << 10, "triton")):
         pretend_cpu_is_gpu(monkeypatch, shared_bytes=shared_bytes)
         forget_plans()

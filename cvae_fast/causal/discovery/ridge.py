@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from cvae_fast.causal.discovery.regression import RESOLUTION, Mechanism
 
@@ -13,7 +13,7 @@ _KNOTS, _JOINT_UNITS = 8, 32  # features that read one parent each, and those th
 # Prior variances for the weights of those two kinds of feature: from a straight line to a rough surface.
 _PRIORS = ((1e-5, 1e-5), (0.05, 1e-5), (4.0, 1e-5), (0.12, 0.12), (4.0, 4.0))
 _LINE_PRIOR = 1.0
-_NEWTON_STEPS, _LOGIT_SCALE = 5, 16.0
+_NEWTON_STEPS, _LOGIT_SCALE = 7, 32.0
 
 
 class Fit(NamedTuple):
@@ -67,8 +67,16 @@ def fit(features: Tensor, size: int, targets: Tensor, usable: Tensor, binary: bo
     trials = [under(prior, roughest * (1 + 20 / rows)) for prior in priors]
     best = torch.cat([trial[3] for trial in trials], 1).argmin(1), torch.arange(len(gram))
     weights, _, complexity, _ = (torch.stack(part)[best] for part in zip(*trials, strict=True))
-    if binary:
-        return _logistic(features, targets, usable, _LOGIT_SCALE * priors[best[0]])
+    if binary:  # a threshold needs curves as a mean, but only a line as a logit
+        curved = _logistic(features, targets, usable, _LOGIT_SCALE * priors[best[0]])
+        straight = _logistic(features[:, : 1 + size], targets, usable, _LOGIT_SCALE * priors[best[0], : 1 + size])
+        straight = straight._replace(weights=pad(straight.weights, (0, features.shape[1] - 1 - size)))
+        costs = [
+            binary_cross_entropy_with_logits(x.predictions, targets, usable, reduction="none").sum(1) + x.complexity[:, 0]
+            for x in (curved, straight)
+        ]
+        best = torch.stack(costs).argmin(0), best[1]
+        return Fit(*(torch.stack(part)[best] for part in zip(curved, straight, strict=True)))
     return Fit(weights := weights[:, None].float(), (weights @ features)[:, 0], complexity.float())
 
 
