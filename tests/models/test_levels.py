@@ -30,7 +30,9 @@ IMAGES = pictures(TABLE)
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     table, run = scene(700, seed=0), tmp_path_factory.mktemp("levels") / "run"
-    cf.fit(cf.load_data(pictures(table), table), out=run, steps=500)
+    cf.fit(
+        cf.load_data(pictures(table), table), out=run, steps=500, tiers=[["dark"], ["lamp"]]
+    )  # either way fits as well
     return run
 
 

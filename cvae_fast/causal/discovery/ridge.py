@@ -72,7 +72,8 @@ def fit(features: Tensor, size: int, targets: Tensor, usable: Tensor, binary: bo
         straight = _logistic(features[:, : 1 + size], targets, usable, _LOGIT_SCALE * priors[best[0], : 1 + size])
         straight = straight._replace(weights=pad(straight.weights, (0, features.shape[1] - 1 - size)))
         costs = [
-            binary_cross_entropy_with_logits(x.predictions, targets, usable, reduction="none").sum(1) + x.complexity[:, 0]
+            binary_cross_entropy_with_logits(x.predictions, targets, usable, reduction="none").sum(1)
+            + x.complexity[:, 0]
             for x in (curved, straight)
         ]
         best = torch.stack(costs).argmin(0), best[1]
