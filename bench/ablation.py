@@ -46,13 +46,13 @@ def scene_trial(name: str, labelled: float) -> Trial:
     shuffled = values.clone()
     for i in (i for i, own in enumerate(scene.concepts) if own in effects):
         shuffled[:, i] = values[:, i].roll(37 * i)
-    unusual = scene.render(shuffled.numpy())
+    unusual, own = scene.render(shuffled.numpy()), slice(len(data.concepts))
 
     def errors(model: ConceptModel) -> dict[str, float]:
         """The last is the encoder's, on true pictures in which the effects are set."""
         each = interventions.error_ratios(model, scene, images, values).items()
-        causes, own_effects = ([x for own, x in each if (own in effects) == side] for side in (False, True))
-        misread = ((model.encode(unusual) - shuffled).abs().mean(0) / values.std(0)).mean().item()
+        causes, own_effects = ([x for concept, x in each if (concept in effects) == side] for side in (False, True))
+        misread = ((model.encode(unusual) - shuffled[:, own]).abs().mean(0) / values[:, own].std(0)).mean().item()
         return {"causes": float(np.mean(causes)), "effects": float(np.mean(own_effects)), "reading": misread}
 
     return data, errors
@@ -75,6 +75,7 @@ def main(
         "pendulum-1": (partial(scene_trial, "pendulum", 1), ["reconstruction", "label", "gate_rate", "consistency"]),
         "pendulum-0.005": (partial(scene_trial, "pendulum", 0.005), ["prior", "gauges"]),
         "flow-24": (partial(scene_trial, "flow", 24), ["prior"]),
+        "studio-1": (partial(scene_trial, "studio", 1), ["denoising"]),
     }
     if faces:
         trials["yale"] = partial(yale_trial, faces), ["kl_extra", "leakage"]
@@ -85,8 +86,11 @@ def main(
         data, errors = prepare()
         images = as_floats(data.test.sample(512)[0])
         for each in ("nothing", *chosen):
-            with without(each):
-                model = trained(data, seed, runs / f"ablation-{name}-{each}-{steps}-{seed}", steps=steps)
+            zeroed = "nothing" if each == "denoising" else each  # which is trained afterwards, and changes nothing else
+            with without(zeroed):
+                model = trained(data, seed, runs / f"ablation-{name}-{zeroed}-{steps}-{seed}", steps=steps)
+            if each == "denoising" and isinstance(model, cf.CausalVAE):
+                model.editor.subtle.zero_()
             with torch.no_grad():
                 psnr = cf.metrics.psnr(model.decode(model.infer(images)), images)
             cells = ", ".join(f"{title} {ratio:.3f}" for title, ratio in errors(model).items())

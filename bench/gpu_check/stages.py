@@ -46,7 +46,8 @@ def stages(device: str, scratch: Path) -> dict[str, list[Group]]:
         command = [*_PYTEST, "tests/contract", *(selection if real else ["-k", "formula"])]
         environment = {"CVAE_FAST_TARGETS": target if real else "cpu-baseline"} | threads
         if tool:  # each tensor is then an allocation of its own, whose bounds the tool knows
-            command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *command]
+            ours = "kns=causal_" if target == "cuda" else "regex=^_[a-z]"
+            command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours, *command]
             environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         return Step(f"{tool or 'contract'} {target}", command, environment, optional=bool(tool))
 
