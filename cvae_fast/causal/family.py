@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import elu, pad
 
+from cvae_fast.causal.algebra import ridged_cholesky
 from cvae_fast.causal.mechanisms import Layers, Wiring
 from cvae_fast.causal.settings import Settings
 
@@ -69,7 +70,7 @@ class Family:
             curvature = self._curvature(settings.rows_for_each_weight * size)
             gradient = (self._gradient(self._slopes()) + self._decays * self._point.weights)[:, None]
             for _ in range(_TRIES):
-                step = torch.cholesky_solve(gradient, _factor(curvature, self._decays + damping))[:, 0]
+                step = torch.cholesky_solve(gradient, ridged_cholesky(curvature, self._decays + damping))[:, 0]
                 trial = self._at(self._point.weights - step.float())
                 if (gain := self._cost(self._point) - self._cost(trial)) > 0:
                     self._point, damping = trial, damping / 4
@@ -150,7 +151,7 @@ class Family:
 
     def _reweigh(self, curvature: Tensor) -> None:
         """Each group's decay becomes the number of its weights that the data determine, over their squared size."""
-        determined = 1 - self._decays * torch.cholesky_inverse(_factor(curvature, self._decays)).diagonal()
+        determined = 1 - self._decays * torch.cholesky_inverse(ridged_cholesky(curvature, self._decays)).diagonal()
         counts, sizes = (self._groups.bincount(x) for x in (determined, self._point.weights.double().square()))
         self._fitted = min(determined.sum().item(), 0.8 * len(self._targets))
         inner = torch.arange(len(counts)) % 2 == 1
@@ -169,7 +170,7 @@ class Family:
         )
         gradients = (self._row_gradients(self._slopes()) @ multipliers).double() * self.shortfall**2
         gradients += self._decays.sqrt()[:, None] * torch.randn(gradients.shape)
-        steps = torch.cholesky_solve(gradients, _factor(curvature, self._decays)).T.float()
+        steps = torch.cholesky_solve(gradients, ridged_cholesky(curvature, self._decays)).T.float()
         inner, outer = self._layers_of(point.weights + pad(steps, (0, 0, 1, 0)))
         if inner is not None and len(self._units):
             inputs, features = self._inputs[:, :_REFITTED_ROWS], point.features[:, :_REFITTED_ROWS]
@@ -189,12 +190,3 @@ def is_large(layers: Layers, wiring: Wiring, settings: Settings) -> bool:
 
 def _with_ones(rows: Tensor) -> Tensor:
     return pad(rows, (0, 0, 0, 1), value=1)
-
-
-def _factor(curvature: Tensor, ridge: Tensor) -> Tensor:
-    """The curvature was summed in float32, so it is positive only to that precision."""
-    ridged = curvature.clone()
-    ridged.diagonal().mul_(1 + 1e-7 * len(ridged) ** 0.5).add_(ridge)
-    while (result := torch.linalg.cholesky_ex(ridged)).info and ridged.isfinite().all():
-        ridged.diagonal().mul_(1 + 1e-4)
-    return result.L

@@ -4,9 +4,12 @@ import torch
 from torch import Tensor
 
 from cvae_fast.causal.family import Family, Levels, is_large
-from cvae_fast.causal.mechanisms import Networks
+from cvae_fast.causal.mechanisms import Networks, Part, Wiring
+from cvae_fast.causal.settings import Settings
 from cvae_fast.causal.spread import fit_spread
 from cvae_fast.causal.structure import StructuralModel
+
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over 0..1, however many are taken
 
 
 def fit_labels(model: StructuralModel, labels: Tensor) -> None:
@@ -64,17 +67,7 @@ def _descend(model: StructuralModel, effects: list[int], states: Tensor, usable:
     part = mechanisms.part(effects)
     weights = mechanisms.weights_of(part)
     wirings = [mechanisms.wiring_of(i) for i in effects]
-    reads = [
-        (own.groups == 0) | (own.groups == k + 1)
-        for i, own in zip(effects, wirings, strict=True)
-        for k in range(len(mechanisms.parents[i]))
-    ]
-    fan_ins = [own.mask[:-1].sum(0) for i, own in zip(effects, wirings, strict=True) for _ in mechanisms.parents[i]]
-    mask = torch.stack(reads)[:, None].float()
-    weights["w1"].normal_().mul_(mask * torch.stack(fan_ins)[:, None] ** -0.5)
-    weights["b1"].normal_()
-    weights["b2"].zero_()
-    weights["w2"].normal_(0, 0.1)[..., -1] = 0
+    mask = _initialise(weights, part, wirings, [len(mechanisms.parents[i]) for i in effects], settings)
     decay = 1 / len(states)  # a standard normal prior, which keeps a few rows from being fitted by a wild curve
     adam = torch.optim.Adam(
         [x.requires_grad_() for x in weights.values()], betas=(0.9, 0.98), weight_decay=decay, fused=True
@@ -99,3 +92,27 @@ def _descend(model: StructuralModel, effects: list[int], states: Tensor, usable:
         adam.param_groups[0]["lr"] = settings.learning_rate * min(1, 1.3 * (1 - step / steps))
         adam.step()
     mechanisms.store(part, weights)
+
+
+def _initialise(
+    weights: dict[str, Tensor], part: Part, wirings: list[Wiring], parent_counts: list[int], settings: Settings
+) -> Tensor:
+    """Returns the mask of `w1`. Units that read one number start as a spline's basis, with sharp bends along its
+    whole range: descent would not make smooth ones sharp."""
+    counts, groups = torch.tensor(parent_counts), torch.stack([own.groups for own in wirings])
+    fan_ins = torch.stack([own.mask[:-1].sum(0) for own in wirings])
+    is_knot = (groups > 0) & (fan_ins == 1)
+    units, places = torch.arange(groups.shape[1]), torch.cat([torch.arange(count) for count in parent_counts])
+
+    def for_each_edge(x: Tensor) -> Tensor:
+        return x.repeat_interleave(counts, 0)[:, None]
+
+    mask = (for_each_edge(groups) == 0) | (for_each_edge(groups) == 1 + places[:, None, None])
+    w1, b1, w2 = weights["w1"].normal_(), weights["b1"].normal_()[:, part.inputs :], weights["w2"].normal_(0, 0.1)
+    slopes = settings.knot_slope * b1[0].sign()
+    w1.copy_(mask * torch.where(for_each_edge(is_knot), for_each_edge(slopes), w1 / for_each_edge(fan_ins).sqrt()))
+    b1.copy_(torch.where(is_knot, slopes * (units // counts[:, None] * _GOLDEN % 1 - 0.5) * settings.knot_span, b1))
+    w2[:, part.inputs :] /= torch.where(is_knot, settings.knot_slope, 1)[..., None]
+    w2[..., -1] = 0
+    weights["b2"].zero_()
+    return mask.float()

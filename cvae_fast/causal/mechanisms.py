@@ -126,6 +126,7 @@ class Networks(Mechanisms):
     def set_layers(self, i: int, layers: Layers) -> None:
         (inner, outer), own = layers, slice(self.widths[i])
         assert inner is not None
+        self.w1[:, self._edges[i]], self.w2[:, i] = 0, 0  # what descent left in the padding would reach the effects
         self.w1[:, *self._inputs_of(i)], self.b1[:, i] = inner[:, :-1], inner[:, -1]
         self.w2[:, i, :, own], self.b2[:, i, own] = outer[:, :-1], outer[:, -1]
 

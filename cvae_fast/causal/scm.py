@@ -69,7 +69,7 @@ class SCM(StructuralModel):
             found = _graph_of(names, [(names[j], names[i], {}) for j, i in np.argwhere(knowledge.required)])
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             torch.default_generator.manual_seed(seed)
-            scm = cls(labels.variables, found, mechanism == "linear", Settings())
+            scm = cls(labels.variables, found, mechanism == "linear", Settings.for_rows(len(table)))
             scm.coding.units.calibrate(values := torch.from_numpy(labels.values))
             fit_labels(scm, values)
         return scm

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+_LONG_TABLE = 10_000  # rows
+
 
 @dataclass(frozen=True)
 class Settings:
     hidden: int = 48
     joint_units: int = 20  # of those, which read all the parents
+    knot_slope: float = 4.0  # at first, of the others; their bends cover this many standard deviations:
+    knot_span: float = 4.5
     replicas: int = 32  # bootstrap copies of the mechanisms
     quantiles: int = 512  # of each noise, for sampling
     most_rows: int = 32768
@@ -27,3 +31,12 @@ class Settings:
     least_spread: float = 0.05  # a smaller one is only the error of reading a concept
     # The nats that a varying spread must gain: in all, and for each row, since a curve that fits badly gains some too.
     spread_evidence: tuple[float, float] = (5.0, 0.015)
+
+    @classmethod
+    def for_rows(cls, rows: int) -> "Settings":
+        """A long table can tell more weights apart, and repays a closer fit."""
+        if rows < _LONG_TABLE:
+            return cls()
+        return cls(
+            hidden=96, joint_units=48, most_weights=1200, iterations=(30, 60), least_gain=2, rows_for_each_weight=12
+        )

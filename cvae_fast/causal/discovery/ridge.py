@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
+from cvae_fast.causal.algebra import ridged_cholesky
 from cvae_fast.causal.discovery.regression import RESOLUTION, Mechanism
 
 _KNOTS, _JOINT_UNITS = 8, 32  # features that read one parent each, and those that read all
@@ -54,7 +55,7 @@ def fit(features: Tensor, size: int, targets: Tensor, usable: Tensor, binary: bo
 
     def under(prior: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
         """The weights, the noise's variance, the complexity and the evidence's cost."""
-        factor = _factor(gram, variance / prior)
+        factor = ridged_cholesky(gram, variance / prior)
         weights = torch.cholesky_solve(shown, factor)[..., 0]
         size = (weights.square() / prior).sum(1, keepdim=True)
         left = (total - (weights * shown[..., 0]).sum(1, keepdim=True) - variance * size).clamp(min=0) / rows
@@ -88,14 +89,7 @@ def _logistic(features: Tensor, targets: Tensor, usable: Tensor, prior: Tensor) 
         chances = (weights[:, None].float() @ features)[:, 0].sigmoid()
         curvature = ((features * (usable * chances * (1 - chances))[:, None]) @ features.mT).double()
         slope = (features @ (usable * (targets - chances))[..., None]).double() - (weights / prior)[..., None]
-        factor = _factor(curvature, 1 / prior)
+        factor = ridged_cholesky(curvature, 1 / prior)
         weights = weights + torch.cholesky_solve(slope, factor)[..., 0]
     complexity = ((factor.diagonal(0, 1, 2).square() * prior).log() + weights.square() / prior).sum(1, keepdim=True) / 2
     return Fit(weights := weights[:, None].float(), (weights @ features)[:, 0], complexity.float())
-
-
-def _factor(gram: Tensor, ridge: Tensor) -> Tensor:
-    """The sums were in float32, so they are positive only to that precision."""
-    ridged = gram.clone()
-    ridged.diagonal(0, 1, 2).mul_(1 + 4e-6).add_(ridge)
-    return torch.linalg.cholesky_ex(ridged).L
