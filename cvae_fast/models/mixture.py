@@ -6,6 +6,14 @@ from torch import Tensor, nn
 _COMPONENTS, _POINTS_FOR_EACH, _ROUNDS = 32, 100, 20
 
 
+def k_means(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Better `centres` `[K,D]`, and each point's own as one-hot `[N,K]`."""
+    for _ in range(_ROUNDS):
+        members = nn.functional.one_hot(torch.cdist(points, centres).argmin(1), len(centres)).to(points.dtype)
+        centres = members.T @ points / members.sum(0).clamp(min=1)[:, None]
+    return centres, members
+
+
 class Mixture(nn.Module):
     """Gaussians with full covariance, one for each k-means cluster."""
 
@@ -24,11 +32,8 @@ class Mixture(nn.Module):
         points, count = points.cpu().double(), min(_COMPONENTS, max(1, len(points) // _POINTS_FOR_EACH))
         if not points.shape[1]:
             return
-        centres = points[:: len(points) // count][:count]
-        for _ in range(_ROUNDS):
-            members = nn.functional.one_hot(torch.cdist(points, centres).argmin(1), count).double()
-            weights = members / members.sum(0).clamp(min=1)
-            centres = weights.T @ points
+        centres, members = k_means(points, points[:: len(points) // count][:count])
+        weights = members / members.sum(0).clamp(min=1)
         offsets = (points - centres[:, None]) * weights.T.sqrt()[..., None]
         self.shares.zero_()
         self.shares[:count], self.centres[:count] = members.mean(0), centres

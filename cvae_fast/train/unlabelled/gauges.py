@@ -2,12 +2,17 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, one_hot, pad
+from torch.nn.functional import adaptive_avg_pool2d, pad
 
-_COLOURS, _BANDS, _ROUNDS = 10, 4, 12
+from cvae_fast.models.mixture import k_means
+
+_COLOURS, _BANDS = 16, 4
 _SAMPLED_PIXELS, _LONGEST_SIDE = 20_000, 96
 _FRACTIONS = (0.04, 0.5, 0.96)  # of a colour's area, at which its places are taken
-_SHARPNESS = 25.0  # soft enough that an edge moves a gauge by a fraction of a pixel
+_SHARPNESSES = (
+    10.0,
+    25.0,
+)  # a soft assignment to colours follows an edge more finely, and a sharp one keeps them apart
 
 
 class Gauges:
@@ -28,10 +33,7 @@ class Gauges:
             palette = torch.cat(
                 [palette, pixels[torch.multinomial(distances.clamp(min=0) ** 2, 1, generator=generator)]]
             )
-        for _ in range(_ROUNDS):
-            members = one_hot(torch.cdist(pixels, palette).argmin(1), len(palette)).float()
-            palette = members.T @ pixels / members.sum(0).clamp(min=1)[:, None]
-        self.palette = palette
+        self.palette = k_means(pixels, palette)[0]
 
     def __call__(self, images: Tensor) -> Tensor:
         """`[B,gauges]`: each channel's mean; and for each colour, in the whole picture and in bands across and down
@@ -40,7 +42,7 @@ class Gauges:
         closeness = (
             torch.einsum("kc,bchw->bkhw", 2 * self.palette, images) - self.palette.square().sum(1)[:, None, None]
         )
-        shares = closeness.mul_(_SHARPNESS).softmax(1)
+        shares = torch.cat([(sharpness * closeness).softmax(1) for sharpness in _SHARPNESSES], 1)
         parts = [images.mean((2, 3)), images.std((2, 3)), images.amax((2, 3))]
         for maps in (shares, shares.mT):
             bands = torch.stack([band.sum(2) for band in maps.tensor_split(min(_BANDS, maps.shape[2]), 2)], 2)
