@@ -45,6 +45,18 @@ class Objective:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    """One edit by the denoiser, through falling levels of noise."""
+
+    noise_levels: tuple[float, float]
+    iterations: int
+    step_size: float
+    most_guidance: float  # for a binary concept, times the root of the degree that it is set to, up to 1
+    most_holding: float  # for one that should stay
+    redraws: int = 0  # the first iterations, which keep nothing of the given picture's detail
+
+
+@dataclass(frozen=True)
 class Editing:
     # A binary concept is set to the first quantile of its level's degrees. If the encoder is seldom sure of that
     # level, it goes on towards the second, which is kept within `least_degree`.
@@ -62,24 +74,25 @@ class Editing:
     fewest_rows: int = 500
     fewest_steps: int = 1000
     # The denoiser's training.
-    denoiser_steps: tuple[float, float] = (1.4, 0.65)  # times the model's: for small pictures, and for others
+    denoiser_steps: tuple[float, float] = (1.4, 0.9)  # times the model's: for small pictures, and for others
     small_picture: int = 32 * 32
-    log_noise: tuple[float, float] = (0.8, 0.85)  # mean and standard deviation
+    log_noise: tuple[float, float] = (1.3, 1.1)  # mean and standard deviation
     levelling: tuple[float, float] = (0.4, 0.6)  # see ConceptLatents.on_levels
     level_noise: float = 0.3  # on the binary concepts' levels
     focus: float = 0.7  # of its loss, on where the concepts show
     # Its use.
-    noise_levels: tuple[float, float] = (10.0, 1.0)
-    iterations: int = 8
-    step_size: float = 0.7
+    gentle: Sweep = Sweep((10.0, 1.0), 8, 0.7, 5.0, 3.0)
+    bold: Sweep = Sweep((60.0, 0.7), 14, 0.6, 5.5, 1.0, redraws=7)  # where the encoder does not see the gentle one
+    bold_margin: float = 0.25  # the degree by which the gentle one must miss, and the bold one do better
+    bold_change: float = 0.06  # and the decoder's mean change in the pixels; redrawing would blur a smaller one
     guidance: float = 0.8
-    feedback: float = 1.5
-    most_guidance: float = 6.0
-    most_holding: float = 1.25  # the guidance for a concept that should stay
+    feedback: tuple[float, float] = (1.5, 3.0)  # for a concept that is set, and for one that should stay
+    held_within: float = 0.7  # beyond this degree, a concept that should stay may drift
+    largest_push: float = 1.0  # that guidance gives a pixel, in the pictures' standard deviations
     # A pixel that has moved by the first amount loses this fraction of its old detail, and by the second all of it.
     dropped_at: tuple[float, float] = (0.1, 0.35)
     residue_dropped: float = 0.32
-    reach: float = 0.22  # of the decoder's largest change; pixels with less stay as they are
+    reach: float = 0.18  # of the decoder's largest change; pixels with less stay as they are
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cvae_fast.data.pixels import ImageShape, as_floats
 from cvae_fast.models.concepts import ConceptLatents
-from cvae_fast.models.config import Config
+from cvae_fast.models.config import Config, Sweep
 from cvae_fast.models.losses import mean_total
 from cvae_fast.models.recipe import Recipe, RowChooser, Stage
 from cvae_fast.nets.denoiser import Denoiser
@@ -85,6 +85,31 @@ class Diffusion(nn.Module):
         z: ConceptLatents,
         read: Callable[[Tensor], Tensor],
     ) -> Tensor:
+        """Gently, and then boldly for any picture in which the encoder `read`s a binary concept at its old level."""
+
+        def missed(pictures: Tensor, rows: Tensor | slice) -> Tensor:
+            wrong = -z.expected(read(pictures)) * after[rows].sign()
+            return wrong.where(z.binary[:, None] & (before != after)[rows], -torch.inf).amax((1, 2))
+
+        result = self._swept(self._settings.gentle, images, change, before, after, z, read)
+        miss, margin = missed(result, slice(None)), self._settings.bold_margin
+        is_large = change.abs().mean((1, 2, 3)) > self._settings.bold_change
+        if len(rows := (is_large & (miss > margin)).nonzero()[:, 0]):
+            bold = self._swept(self._settings.bold, *(x[rows] for x in (images, change, before, after)), z, read)
+            better = missed(bold, rows) < miss[rows] - margin
+            result[rows[better]] = bold[better]
+        return result
+
+    def _swept(
+        self,
+        sweep: Sweep,
+        images: Tensor,
+        change: Tensor,
+        before: Tensor,
+        after: Tensor,
+        z: ConceptLatents,
+        read: Callable[[Tensor], Tensor],
+    ) -> Tensor:
         """Stays within the reach of the decoder's `change`. As it goes, the encoder `read`s the result,
         and guidance grows for each concept that is not yet where it should be, those that should stay included."""
         settings, grid, generator = self._settings, self._grid, torch.Generator().manual_seed(0)
@@ -96,38 +121,46 @@ class Diffusion(nn.Module):
         source, result = self._cells(images), (images + start * change).clamp(0, 1)
         was, wanted = (z.on_levels(x, None, *settings.levelling) for x in (before, after))
         push = settings.guidance * (after - before) * z.coding.discrete[:, None]
-        for iteration, value in enumerate(np.geomspace(*settings.noise_levels, settings.iterations)):
+        for iteration, value in enumerate(np.geomspace(*sweep.noise_levels, sweep.iterations)):
             if iteration % 2 == 0:
                 draw = self._shaped(torch.randn(1, source[0].numel(), generator=generator)).to(source.device)
             level = source.new_full((len(source),), value)
             noise = (-1) ** iteration * draw * self.network.deviation_of(level)
             if iteration:
-                push = self._steered(push, z.expected(read(result)), before, after, z)
+                push = self._steered(sweep, push, z.expected(read(result)), before, after, z)
             # Guidance extends a short step between real concepts: the network has never seen ones beyond them.
             strength, target = push.abs().amax((1, 2), keepdim=True).clamp(min=1e-3), self._cells(result) + noise
             clean, nearby = (
                 self.network(target, level, z.flat(x)) for x in (wanted, wanted - (1 + binary) * push / strength)
             )
-            missed = grid.pictures(source - self.network(source + noise, level, z.flat(was)))
-            guided = grid.pictures(clean + strength[..., None] * (clean - nearby))
-            # Where the picture has changed, its old detail would be a ghost.
-            moved = blurred((result - images).abs().mean(1, keepdim=True), grid.side + 1)
-            partly, wholly = (
-                _soft_step(moved / at, power) for at, power in zip(settings.dropped_at, (2, 4), strict=True)
-            )
-            kept = (1 - settings.residue_dropped * partly) * (1 - wholly)
-            proposal = images.lerp(self.average + self.contrast * (guided + kept * missed), reach)
-            result = result.lerp(proposal, settings.step_size).clamp(0, 1)
+            guidance = grid.pictures(strength[..., None] * (clean - nearby))
+            limit = (1 + guidance.square().mean(1, keepdim=True) / settings.largest_push**2).rsqrt()
+            denoised = grid.pictures(clean) + limit * guidance
+            if iteration >= sweep.redraws:
+                missed = grid.pictures(source - self.network(source + noise, level, z.flat(was)))
+                denoised += self._detail_kept(result - images) * missed
+            proposal = images.lerp(self.average + self.contrast * denoised, reach)
+            result = result.lerp(proposal, sweep.step_size).clamp(0, 1)
         return result
 
-    def _steered(self, push: Tensor, seen: Tensor, before: Tensor, after: Tensor, z: ConceptLatents) -> Tensor:
-        """A binary concept is pushed only towards its level: to its new degree, or to be fairly sure if it stays."""
-        settings, side = self._settings, after.sign()
-        goal = torch.where(before != after, after.abs(), after.abs().clamp(max=settings.sure_degree))
-        towards = (push * side + settings.feedback * (goal - seen * side)).clamp(0, settings.most_guidance)
-        others = (settings.feedback * (after - seen)).clamp(-settings.most_guidance, settings.most_guidance)
-        held = torch.where(before != after, towards, towards.clamp(max=settings.most_holding))
-        return torch.where(z.binary[:, None], side * held, others)
+    def _detail_kept(self, change: Tensor) -> Tensor:
+        """Where the picture has changed, its old detail would be a ghost."""
+        settings, moved = self._settings, blurred(change.abs().mean(1, keepdim=True), self._grid.side + 1)
+        partly, wholly = (_soft_step(moved / at, power) for at, power in zip(settings.dropped_at, (2, 4), strict=True))
+        return (1 - settings.residue_dropped * partly) * (1 - wholly)
+
+    def _steered(
+        self, sweep: Sweep, push: Tensor, seen: Tensor, before: Tensor, after: Tensor, z: ConceptLatents
+    ) -> Tensor:
+        """A binary concept that is set is pushed only towards its level. Less so if the encoder is seldom sure of
+        that level, or the picture would be distorted before the encoder was content."""
+        (setting, holding), within, side = self._settings.feedback, self._settings.held_within, after.sign()
+        most = sweep.most_guidance * after.abs().clamp(max=1).sqrt()
+        towards = side * (side * (push + setting * (after - seen))).clamp(min=0).minimum(most)
+        drift = after.clamp(-within, within) - seen.clamp(-within, within)
+        held = (push + holding * drift).clamp(-sweep.most_holding, sweep.most_holding)
+        others = (setting * (after - seen)).clamp(-sweep.most_guidance, sweep.most_guidance)
+        return torch.where(z.binary[:, None], torch.where(before != after, towards, held), others)
 
     def _cells(self, images: Tensor) -> Tensor:
         return self._grid.cells((images - self.average) / self.contrast)

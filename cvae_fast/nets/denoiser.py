@@ -15,8 +15,8 @@ _FINEST_DETAIL = 0.2  # the standard deviation of what passes by the network, wh
 class Denoiser(nn.Module):
     """Takes and gives standardised cells `[B,pixels,rows,columns]`, as `Grid.cells` cuts them.
 
-    The concepts add a pattern at each place. As a scale for whole channels they would also change the contrast,
-    which guidance then magnifies.
+    The concepts scale and shift the features at each place. With a shift alone they could brighten hair but not
+    remove it. As a scale for whole channels they would change the contrast, which guidance then magnifies.
     """
 
     def __init__(self, grid: Grid, concept_latents: int, settings: Networks) -> None:
@@ -26,8 +26,8 @@ class Denoiser(nn.Module):
         self._modulated = [2 * width for width in (fine, coarse, coarsest, coarse, fine)]
         self.level = nn.Sequential(linear(2, hidden), nn.SiLU(), linear(hidden, sum(self._modulated), 0.1))
         self.told = nn.Sequential(linear(concept_latents, hidden // 2), nn.SiLU())
-        self.coarse_patterns = linear(hidden // 2, coarse * math.prod(grid.coarse), 0.3)
-        self.coarsest_patterns = linear(hidden // 2, coarsest * math.prod(grid.coarsest), 0.3)
+        self.coarse_patterns = _Patterns(hidden // 2, coarse, grid.coarse)
+        self.coarsest_patterns = _Patterns(hidden // 2, coarsest, grid.coarsest)
         self.embedding, self.places = convolution(grid.pixels, fine, size=1), position_map(fine, grid.fine)
         self.down = nn.ModuleList([convolution(fine, coarse, 2), convolution(coarse, coarsest, 2)])
         self.residuals = nn.ModuleList(convolution(width, width) for width in (coarse, coarsest, coarse, fine))
@@ -44,8 +44,8 @@ class Denoiser(nn.Module):
 
         shrink = (1 + level.square()).rsqrt()[:, None, None, None]
         fine = modulated(self.embedding(noisy * (shrink * 4 / grid.side)), first) + self.places
-        coarse = refined(self.down[0](fine.relu()) + as_maps(self.coarse_patterns(told), grid.coarse), 0)
-        coarsest = refined(self.down[1](coarse.relu()) + as_maps(self.coarsest_patterns(told), grid.coarsest), 1)
+        coarse = refined(self.coarse_patterns(self.down[0](fine.relu()), told), 0)
+        coarsest = refined(self.coarsest_patterns(self.down[1](coarse.relu()), told), 1)
         above = pixel_shuffle(self.up[0](coarsest.relu()), 2)[..., : grid.coarse[0], : grid.coarse[1]]
         fine = refined(fine + pixel_shuffle(self.up[1](refined(coarse + above, 2).relu()), 2), 3)
         passed = noisy * (_FINEST_DETAIL**2 / (_FINEST_DETAIL**2 + deviation.square()))
@@ -59,3 +59,13 @@ class Denoiser(nn.Module):
         rates = self._rates
         last = {"params": [self.pixels.weight], "lr": rates.decoder}
         return groups_of(self, rates.decoder, rates.orthogonal, rates.decoder_decay, [last])
+
+
+class _Patterns(nn.Module):
+    def __init__(self, inputs: int, channels: int, size: tuple[int, int]) -> None:
+        super().__init__()
+        self._size = size
+        self.scale, self.shift = (linear(inputs, channels * math.prod(size), gain) for gain in (0.05, 0.3))
+
+    def forward(self, x: Tensor, told: Tensor) -> Tensor:
+        return torch.addcmul(as_maps(self.shift(told), self._size), x, 1 + as_maps(self.scale(told), self._size))
