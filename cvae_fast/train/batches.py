@@ -1,7 +1,10 @@
 """Each step's inputs, as a function of the seed and the step alone."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cvae_fast.data.dataset import Split
@@ -20,6 +23,7 @@ class Batches:
         size, self._rows = recipe.batch_size, rows.numpy()
         self._shape, self._own = (size * world, recipe.noise_size), slice(rank * size, (rank + 1) * size)
         self._labelled = self._rows[~split.labels[rows].isnan().all(1).numpy()]
+        self._shuffled = lru_cache(1)(lambda epoch: np.random.default_rng([seed, epoch, 1]).permutation(rows.numpy()))
         fits = device.type == "cuda" and split.images.nbytes < torch.cuda.mem_get_info(device)[0] / 2
         self._resident = (split.images.to(device), split.labels.to(device)) if fits else None
 
@@ -34,7 +38,7 @@ class Batches:
     def draw(self, step: int, progress: float) -> tuple[Tensor, ...]:
         """What `gathered` takes, on the device. Nothing here waits for a GPU."""
         rng, size = np.random.default_rng([self._seed, step]), _CANDIDATES if self._choose_rows else self._shape[0]
-        rows = rng.choice(self._rows, size)
+        rows = rng.choice(self._rows, size) if self._choose_rows else self._in_turn(step * size, size)
         # Where labels are scarce, half of each batch still has them.
         if 2 * len(self._labelled) < len(self._rows):
             rows = np.where(rng.random(size) < 0.5, rng.choice(self._labelled, size), rows)
@@ -43,6 +47,11 @@ class Batches:
             rows = self._choose_rows(rows, noise, rng)
         own_rows, numbers = map(torch.from_numpy, (rows[self._own], np.append(noise[self._own], np.float32(progress))))
         return tuple(map(self._send, (numbers, *([own_rows] if self._resident else self._split.take(own_rows)))))
+
+    def _in_turn(self, first: int, count: int) -> NDArray[np.int64]:
+        """Epoch after epoch, each shuffled anew. Drawn at random, some rows of a large set would never be seen."""
+        epochs, places = np.divmod(np.arange(first, first + count), len(self._rows))
+        return np.concatenate([self._shuffled(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs).tolist()])
 
     def _send(self, x: Tensor) -> Tensor:
         return x.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else x.to(self.device)
