@@ -2,11 +2,13 @@
 
 import copy
 import json
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
+from torch.utils._python_dispatch import TorchDispatchMode
 from typer import Option
 
 from bench.timing import Call, in_turn
@@ -19,6 +21,8 @@ from cvae_fast.train.batches import Batches
 from cvae_fast.train.devices import choose_device
 from cvae_fast.train.optimisers import Optimisers
 from cvae_fast.train.step import Step, keep_freed_memory, prepare_step
+
+_FREE = {"_unsafe_view", "squeeze_", "promote_types", "_local_scalar_dense"}
 
 
 def workload(device: torch.device) -> tuple[CausalVAE, Batches]:
@@ -45,6 +49,30 @@ def eager(model: CausalVAE, batches: Batches) -> Call:
     return lambda: step(*batches(0, 0.7))
 
 
+def operators_in(call: Call) -> Counter[str]:
+    """Those that do any work; a view or an empty tensor does none."""
+    counts = Counter[str]()
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name = operator.overloadpacket.__name__
+            if operator.namespace == "aten" and not (operator.is_view or "empty" in name or name in _FREE):
+                counts[name] += 1
+            return operator(*args, **(kwargs or {}))
+
+    with Counting():
+        call()
+    return counts
+
+
+def as_on_a_gpu(model: CausalVAE, batches: Batches) -> Call:
+    """The step that is captured there, on any device."""
+    recipe = model.recipe(0)
+    optimisers, inputs = Optimisers(recipe, model.device, distributed=False, together=True), batches(0, 0.7)
+    (step := Step(recipe.stages[-1], optimisers, mixed_precision=True))(*inputs)
+    return lambda: step(*inputs)
+
+
 def main(
     device: str = "auto", rounds: int = 9, out: Annotated[Path | None, Option(help="A JSON file.")] = None
 ) -> None:
@@ -58,6 +86,10 @@ def main(
     print(
         f"{1e3 * times['ours']:.2f} ms a step, against {1e3 * times['eager']:.2f} ms: "
         f"{times['eager'] / times['ours']:.2f}×"
+    )
+    counts = operators_in(as_on_a_gpu(model, batches))
+    print(
+        f"{counts.total()} operators on a GPU:", ", ".join(f"{count} {name}" for name, count in counts.most_common(12))
     )
     if out:
         out.write_text(json.dumps(times))

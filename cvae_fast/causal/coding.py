@@ -72,4 +72,6 @@ class Coding(nn.Module):
 
     def likeliest(self, outputs: Tensor) -> Tensor:
         """The states that outputs, or codes, stand for."""
+        if not len(self.places):
+            return outputs[..., 0].clone()
         return outputs[..., 0].index_copy(1, self.places, self.logits_of(outputs).argmax(2).to(outputs.dtype))

@@ -93,12 +93,12 @@ class CausalVAE(BackboneModel):
         # still do not steer the concept, or it would become whatever code decodes to the picture best.
         z = self.z.of(outputs.detach(), states)
         flat = self.z.flat(z)
-        extra, kl, leakage = flat[:, :0], progress * 0, progress * 0
+        extra, kl, leakage = flat[:, :0], *progress.new_zeros(2)
         if extras_start is not None:
             mean, log_deviation = self.encoder.extras(features, flat)
             in_use = ramp(progress, extras_start) if extras_start else 1
             kept = (torch.special.ndtr(coin) > objective.extra_dropout) | (progress > objective.dropout_ends)
-            extra = in_use * kept * (mean + log_deviation.exp() * extra_noise)
+            extra = in_use * kept * mean.addcmul(log_deviation.exp(), extra_noise)
             weight = objective.first_kl_weight ** (1 - progress / objective.kl_falls_until).clamp(min=0)
             kl = in_use * weight * mean_total(kl_to_standard(mean, log_deviation))
             leakage = objective.leakage * dependence(in_use * mean, flat)

@@ -28,6 +28,9 @@ class ConceptLatents(nn.Module):
             [i * width] * d if own == 1 else range(i * width, i * width + own) for i, own in enumerate(coding.widths)
         ]
         slots = torch.tensor([slot for own in owned for slot in own])
+        # Training skips what it does not need, since on a GPU each small operator costs as much as a convolution.
+        self._has_binary = any(isinstance(x, Binary) for x in coding.variables)
+        self._is_flat = width == d == 1
         self.register_buffer(
             "binary", torch.tensor([isinstance(x, Binary) for x in coding.variables]), persistent=False
         )
@@ -40,21 +43,23 @@ class ConceptLatents(nn.Module):
         return self._codings[0]
 
     def flat(self, z: Tensor) -> Tensor:
-        return z.flatten(1).index_select(1, self.slots)
+        return z.flatten(1) if self._is_flat else z.flatten(1).index_select(1, self.slots)
 
     def for_each_latent(self, values: Tensor) -> Tensor:
         """From one value for each concept."""
         return values[..., self.slots // self.coding.width]
 
     def padded(self, flat: Tensor) -> Tensor:
+        if self._is_flat:
+            return flat[..., None]
         zeros = flat.new_zeros(len(flat), len(self.binary) * self.coding.width)
         return zeros.index_add(1, self.slots, flat / self.copies).unflatten(1, (-1, self.coding.width))
 
     def of(self, outputs: Tensor, states: Tensor | None = None) -> Tensor:
         """z from the encoder's padded `outputs`, and from `states` where those are known and not binary."""
         read = self.coding.likeliest(outputs)
-        codes = self.coding.codes_of(read if states is None else states.where(~states.isnan(), read))
-        return torch.where(self.binary[:, None], self._degrees(outputs), codes)
+        codes = self.coding.codes_of(read if states is None else read.where(states.isnan(), states))
+        return torch.where(self.binary[:, None], self._degrees(outputs), codes) if self._has_binary else codes
 
     def on_levels(self, z: Tensor, states: Tensor | None, share: float, scale: float) -> Tensor:
         """z with each degree within ±1: a `share` for its level, as in `states` if known, and the rest squashed."""
@@ -69,11 +74,12 @@ class ConceptLatents(nn.Module):
 
     def set_to(self, z: Tensor, states: Tensor, changed: Tensor, sure: float) -> Tensor:
         """z with `states` where `changed`. A binary concept that is already at least `sure` of its level stays."""
-        degrees = torch.where(states > 0, self.typical[:, 1], self.typical[:, 0])
-        stays = self.binary & (z[..., 0] * degrees.sign() >= sure)
         codes = self.coding.codes_of(states)
-        codes[..., 0] = torch.where(self.binary, degrees, codes[..., 0])
-        return torch.where((changed & ~stays)[..., None], codes, z)
+        if self._has_binary:
+            degrees = torch.where(states > 0, self.typical[:, 1], self.typical[:, 0])
+            changed = changed & ~(self.binary & (z[..., 0] * degrees.sign() >= sure))
+            codes[..., 0] = torch.where(self.binary, degrees, codes[..., 0])
+        return torch.where(changed[..., None], codes, z)
 
     def values_of(self, z: Tensor) -> Tensor:
         """In the labels' units; a binary concept lies between its levels by its probability."""

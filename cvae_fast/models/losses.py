@@ -23,10 +23,10 @@ def gaussian_loss(error: Tensor, log_deviation: Tensor) -> Tensor:
 def dependence(extra: Tensor, values: Tensor) -> Tensor:
     """A kernel estimate, unbiased, that is zero when E[extra | values] is. Pairs come from groups of 32 rows,
     so that a batch gives the same however it is shared among processes."""
-    rows, n = torch.arange(len(values), device=values.device), values.shape[1]
-    pairs = (rows[:, None] // 32 == rows // 32) & (rows[:, None] != rows)
-    kernel = values @ values.T + (-(values[:, None] - values).square().sum(2) / n).exp()
-    return mean_total(pairs * kernel * (extra @ extra.T)) / (31 * n**0.5)
+    groups, n = torch.arange(len(values), device=values.device) // 32, values.shape[1]
+    pairs = (groups[:, None] == groups).fill_diagonal_(False)
+    kernel = values @ values.T + ((values[:, None] - values).square().sum(2) / -n).exp()
+    return (pairs * kernel * (extra @ extra.T)).sum() / (len(values) * 31 * n**0.5)
 
 
 def ramp(progress: Tensor, start: float) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import hardtanh, silu
 
 from cvae_fast.data.pixels import ImageShape
 from cvae_fast.nets.parts import (
@@ -51,7 +51,7 @@ class Encoder(nn.Module, ABC):
 
 def log_deviation_of(spread: Tensor) -> Tensor:
     """A posterior starts narrow, or the decoder would first learn to ignore its latents."""
-    return (spread - 2).clamp(-8, 2)
+    return hardtanh(spread - 2, -8, 2)
 
 
 class TwoTowers(Encoder):
@@ -78,7 +78,7 @@ class TwoTowers(Encoder):
         self.contrast.copy_((images - self.average).std().clamp(min=1e-3))
 
     def forward(self, images: Tensor) -> Features:
-        centred = torch.addcmul(-self.average / self.contrast, images, 1 / self.contrast)
+        centred = (images - self.average).div_(self.contrast)
         return Features(self.tower(centred) if self.tower else self.own(images).flatten(1), centred)  # type: ignore[misc]
 
     def concept_groups(self) -> Groups:
@@ -135,7 +135,7 @@ class _ExtraTower(nn.Module):
         self.head, self.shortcut = Head(8 * width, extra, 0.5), Head(size, extra, 0.5)
 
     def forward(self, centred: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        modulation, expected = self.told(z).tensor_split([2 * self.coarse.out_channels], 1)
+        modulation, expected = self.told(z).split([2 * self.coarse.out_channels, self.dense.in_features], 1)
         x = modulated(self.coarse(self.embedding(self._grid.cells(centred))), modulation)
         x = as_vectors(self.coarsest(x.relu_())) + expected
         (mean, spread), (direct, direct_spread) = self.head(self.dense(x.relu()).relu_()), self.shortcut(x)

@@ -50,7 +50,7 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(x.device.type, enabled=False):
-            first, second = nn.functional.linear(x.float(), self.weight, self.bias).tensor_split(2, dim=1)
+            first, second = nn.functional.linear(x.float(), self.weight, self.bias).split([len(self.bias) // 2] * 2, 1)
         return first, second
 
 

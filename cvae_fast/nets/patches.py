@@ -87,10 +87,13 @@ class PatchNetworks(nn.Module):
         """Logits `[patches,B,pixels]`. What is read with noise is shrunk as its posterior mean would be."""
         count, weights = len(self.penalties), [*self.weights]
         if self.log_gates is not None:
-            deviation, is_open = (-self.log_gates).exp(), self.log_gates > 0
+            is_open = self.log_gates > 0
             if noise is not None and progress is not None:
-                z, is_open = z + deviation * noise, is_open | (progress < self._settings.gates.closing)
-            z = z * (is_open / (1 + deviation.square()))
+                z, is_open = (
+                    z.addcmul((-self.log_gates).exp(), noise),
+                    is_open | (progress < self._settings.gates.closing),
+                )
+            z = z * (is_open * (2 * self.log_gates).sigmoid())
         x = z.expand(count, -1, -1)
         if self.mixing and extra.shape[1]:
             x = torch.cat([x, self.mixing(extra).expand(count, -1, -1)], 2)
@@ -103,7 +106,7 @@ class PatchNetworks(nn.Module):
     def rate_penalty(self, progress: Tensor) -> dict[str, Tensor]:
         if self.log_gates is None:
             return {}
-        gates, nats = self._settings.gates, 0.5 * softplus(2 * self.log_gates[:, 0])
+        gates, nats = self._settings.gates, softplus(self.log_gates.squeeze(1), 2)
         with torch.no_grad():
             nearby = self.influence @ nats
             unshared = 1 - nearby / (nearby.amax(1, keepdim=True) + 1e-6)

@@ -22,6 +22,8 @@ class StandardDecoder(TrainableDecoder):
     """
 
     active: Tensor
+    rows: Tensor  # of each active patch
+    columns: Tensor
     background: Tensor
     in_trunk: Tensor
 
@@ -44,6 +46,10 @@ class StandardDecoder(TrainableDecoder):
         self.gain = nn.Parameter(torch.zeros(concept_latents))
         self.detail = DetailCode(image_shape[0], 2 * max(2, math.ceil(max(image_shape[1:]) / 16)))
         self.register_buffer("active", torch.tensor(patches, dtype=torch.int64), persistent=False)
+        for name, places in zip(
+            ("rows", "columns"), torch.unravel_index(self.active, (self.grid.rows, self.grid.columns)), strict=True
+        ):
+            self.register_buffer(name, places, persistent=False)
         self.register_buffer("background", torch.zeros(image_shape))
         self.register_buffer("in_trunk", torch.ones(concept_latents, dtype=torch.bool))
 
@@ -65,7 +71,7 @@ class StandardDecoder(TrainableDecoder):
         grid, shades = self.grid, self._logits(latents).float().sigmoid_().mul_(self._gain(latents)).clamp_(0, 1)
         canvas = grid.padded(self.background[None]).repeat(len(latents), 1, 1, 1)
         places = grid.of_pictures(canvas)
-        places[self._places()] = shades.unflatten(2, places.shape[3:])
+        places[self.rows, self.columns] = shades.unflatten(2, places.shape[3:])
         return canvas[..., : grid.height, : grid.width]
 
     def losses(self, latents: Tensor, images: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
@@ -89,7 +95,7 @@ class StandardDecoder(TrainableDecoder):
 
     def _logits(self, latents: Tensor, noise: Tensor | None = None, progress: Tensor | None = None) -> Tensor:
         """`[patches,B,pixels]`."""
-        z, extra = latents.tensor_split([len(self.gain)], 1)
+        z, extra = latents.split([len(self.gain), latents.shape[1] - len(self.gain)], 1)
         logits = self.patches(z, extra, noise, progress)
         if extra.shape[1] < self.trunk.extra:
             return logits
@@ -99,11 +105,8 @@ class StandardDecoder(TrainableDecoder):
     def _gain(self, latents: Tensor) -> Tensor:
         return 1 + (latents[:, : len(self.gain)].float() * (self.gain * self.in_trunk)).sum(1, keepdim=True)
 
-    def _places(self) -> tuple[Tensor, Tensor]:
-        return self.active // self.grid.columns, self.active % self.grid.columns
-
     def _patches_of(self, images: Tensor) -> Tensor:
-        return self.grid.of_pictures(self.grid.padded(images))[self._places()].flatten(2)
+        return self.grid.of_pictures(self.grid.padded(images))[self.rows, self.columns].flatten(2)
 
 
 class _Trunk(nn.Module):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cvae_fast.models.recipe import Recipe
+from cvae_fast.nets.parts import Groups
 
 MUON = {"momentum": 0.9, "iterations": 4, "polynomial": (3.4445, -4.775, 2.0315)}
 
@@ -59,11 +60,19 @@ def _orthogonalised(matrices: list[Tensor], settings: dict[str, Any]) -> list[Te
     return [x[place].T if turn else x[place] for place, turn in zip(places, tall, strict=True)]
 
 
+def _merged(groups: Groups) -> Groups:
+    """Those with the same settings as one, since each costs launches of its own."""
+    merged: dict[frozenset[tuple[str, Any]], list[Tensor]] = {}
+    for group in groups:
+        merged.setdefault(frozenset(x for x in group.items() if x[0] != "params"), []).extend(group["params"])
+    return [dict(settings, params=own) for settings, own in merged.items() if own]
+
+
 class Optimisers:
     """A recipe's, as one. Each group's rate is a view of one tensor, which a captured step can change."""
 
-    def __init__(self, recipe: Recipe, device: torch.device, distributed: bool) -> None:
-        groups, on_gpu = [group for group in recipe.stages[-1].groups if group["params"]], device.type == "cuda"
+    def __init__(self, recipe: Recipe, device: torch.device, distributed: bool, together: bool = False) -> None:
+        groups, on_gpu = _merged(recipe.stages[-1].groups), device.type == "cuda"
         self._ramps, self._peaks = recipe.ramps, torch.tensor([group["lr"] for group in groups], device=device)
         self._rates = self._peaks.clone()
         groups = [group | {"lr": rate} for group, rate in zip(groups, self._rates, strict=True)]
@@ -72,7 +81,7 @@ class Optimisers:
             recipe.local_optimiser()
             if recipe.local_optimiser and not (on_gpu or distributed)
             else torch.optim.AdamW(others, betas=recipe.betas, weight_decay=0, fused=True, capturable=on_gpu),
-            *([Muon(hidden, together=on_gpu)] if hidden else []),
+            *([Muon(hidden, together or on_gpu)] if hidden else []),
         ]
 
     def zero_grad(self) -> None:
