@@ -34,7 +34,7 @@ IDENTIFIER = re.compile(
     r"|(image|img|row|file)(id|num|name|path)|#|unnamed: \d+|__index_level_\d+__|",
     re.IGNORECASE,
 )
-_MOST_ORDERED_LEVELS = 12  # whole numbers in order with more are measurements, such as degrees or years
+MOST_ORDERED_LEVELS = 12  # whole numbers in order with more are measurements, such as degrees or years
 _EVIDENCE_ROWS = 8192
 
 
@@ -168,7 +168,7 @@ def _variable_of(
         rows, features = evidence()
         if _neighbours_differ(places[rows], features, len(levels)):
             return Categorical(name, levels), numbers
-    return (Ordered(name, levels) if len(levels) <= _MOST_ORDERED_LEVELS else Continuous(name)), numbers
+    return (Ordered(name, levels) if len(levels) <= MOST_ORDERED_LEVELS else Continuous(name)), numbers
 
 
 def _neighbours_differ(levels: NDArray[np.intp], features: NDArray[np.floating], count: int) -> bool:

@@ -95,7 +95,7 @@ class Diffusion(nn.Module):
         miss, margin = missed(result, slice(None)), self._settings.bold_margin
         is_large = change.abs().mean((1, 2, 3)) > self._settings.bold_change
         if len(rows := (is_large & (miss > margin)).nonzero()[:, 0]):
-            bold = self._swept(self._settings.bold, *(x[rows] for x in (images, change, before, after)), z, read)
+            bold = self._swept(self._settings.bold, images[rows], change[rows], before[rows], after[rows], z, read)
             better = missed(bold, rows) < miss[rows] - margin
             result[rows[better]] = bold[better]
         return result

@@ -30,9 +30,7 @@ IMAGES = pictures(TABLE)
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     table, run = scene(700, seed=0), tmp_path_factory.mktemp("levels") / "run"
-    cf.fit(
-        cf.load_data(pictures(table), table), out=run, steps=500, tiers=[["dark"], ["lamp"]]
-    )  # either way fits as well
+    cf.fit(cf.load_data(pictures(table), table), out=run, steps=500)
     return run
 
 

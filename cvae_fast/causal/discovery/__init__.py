@@ -12,7 +12,8 @@ from torch import Tensor
 
 from cvae_fast.causal.discovery.columns import Columns, check_columns, with_classes_in_order
 from cvae_fast.causal.discovery.confidence import Confidence, checked
-from cvae_fast.causal.discovery.families import Family, FamilyScorer
+from cvae_fast.causal.discovery.directions import oriented
+from cvae_fast.causal.discovery.families import Family, FamilyScorer, family_of
 from cvae_fast.causal.discovery.independence import NoiseTests
 from cvae_fast.causal.discovery.linear import linear_graphs
 from cvae_fast.causal.discovery.orders import Integers, Mask, OrderSearch
@@ -25,6 +26,7 @@ from cvae_fast.causal.variables import Categorical
 from cvae_fast.errors import check_choice, check_seed
 
 _BOOTSTRAP_SAMPLES = 100
+_FIRST_SAMPLES, _FIRST_CANDIDATES = 32, 6  # for a search that only ranks the candidates of the next
 # Shares of the samples. Two causes of one effect are joined in four of their six orders, so adding takes more.
 _TO_KEEP, _TO_ADD, _OWN_SAY = 0.5, 0.75, 0.1
 
@@ -73,9 +75,10 @@ def _learn(labels: Labels, knowledge: Knowledge, mechanism: Mechanism, backend: 
         graphs = _nonlinear_graphs(relaxed, again, knowledge, scorer, rng)
     tests = NoiseTests(columns, mechanism)
     edges = checked(_consensus(graphs[0], graphs[1:].mean(0)), graphs[1:], knowledge, tests)
+    edges, leads = oriented(edges, graphs[1:], knowledge.allowed, columns, tests)
 
     weights, back = _weights(edges, scorer, values[:, columns.order]), np.argsort(columns.order)
-    confidence = Confidence(edges, graphs[1:], knowledge, tests, scorer)
+    confidence = Confidence(edges, graphs[1:], knowledge, tests, scorer, leads)
     records = [
         {"cause": names[j], "effect": names[i], "weight": round(weights[back[j], back[i]], 3)}
         | confidence.of(int(back[j]), int(back[i]))
@@ -97,14 +100,18 @@ def _nonlinear_graphs(
     free = knowledge.allowed & ~knowledge.required
     starts = np.stack([_order_of(strengths, knowledge.required) for strengths in relaxed.strengths.numpy()])
     promise = (relaxed.dependence + relaxed.dependence.T + relaxed.history[-1] + relaxed.history[-1].T).numpy()
-    graphs, order = OrderSearch(_candidates(promise, free), knowledge.required, scorer).graphs(starts, rng)
-    if free.sum(0).max() <= _candidate_count(len(free)):
-        return graphs
+    count = _candidate_count(len(free))
+    if free.sum(0).max() <= count:
+        return OrderSearch(_candidates(promise, free, count), knowledge.required, scorer).graphs(starts, rng)[0]
+    first = OrderSearch(
+        _candidates(promise, free, min(count, _FIRST_CANDIDATES)), knowledge.required, scorer, _FIRST_SAMPLES
+    )
+    graphs, order = first.graphs(starts, rng)
     # With an order in hand, a concept's descendants no longer hide its weaker parents.
     earlier, share = np.argsort(order)[:, None] < np.argsort(order), graphs.mean(0)
     ordered = relax_within(torch.from_numpy(knowledge.allowed & earlier))
     promise = ordered.dependence.numpy() + share + 0.15 * share.T + 0.02 * promise
-    return OrderSearch(_candidates(promise, free), knowledge.required, scorer).graphs(order[None], rng)[0]
+    return OrderSearch(_candidates(promise, free, count), knowledge.required, scorer).graphs(order[None], rng)[0]
 
 
 def _consensus(whole: Mask, confidence: NDArray[np.floating]) -> Mask:
@@ -123,9 +130,9 @@ def _candidate_count(n: int) -> int:
     return 8 if n <= 24 else 7 if n <= 100 else 5
 
 
-def _candidates(promise: NDArray[np.floating], free: Mask) -> list[list[int]]:
+def _candidates(promise: NDArray[np.floating], free: Mask, count: int) -> list[list[int]]:
     ranked = np.argsort(-promise, axis=0, kind="stable")
-    return [[int(j) for j in ranked[:, i] if free[j, i]][: _candidate_count(len(free))] for i in range(len(free))]
+    return [[int(j) for j in ranked[:, i] if free[j, i]][:count] for i in range(len(free))]
 
 
 def _order_of(strengths: NDArray[np.floating], required: Mask) -> Integers:
@@ -142,7 +149,7 @@ def _order_of(strengths: NDArray[np.floating], required: Mask) -> Integers:
 def _weights(edges: Mask, scorer: FamilyScorer, values: NDArray[np.float64]) -> dict[tuple[int, int], float]:
     """Each edge's partial correlation: its size from the likelihood that it gains, its sign from a linear fit."""
     weights = {}
-    whole = [Family(i, tuple(np.flatnonzero(edges[:, i]).tolist())) for i in range(len(edges))]
+    whole = [family_of(edges, i) for i in range(len(edges))]
     scorer.fit([*whole, *(Family(*part) for family in whole for part in family.parts())])
     scaled = np.nan_to_num((values - np.nanmean(values, 0)) / np.nanstd(values, 0))
     for i, parents in whole:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cvae_fast.causal.kinds import Labels, order_by_likeness, other_columns
+from cvae_fast.causal.kinds import MOST_ORDERED_LEVELS, Labels, order_by_likeness, other_columns
 from cvae_fast.causal.rows import canonical_order
 from cvae_fast.causal.variables import Categorical
 from cvae_fast.errors import InputError, raise_together
@@ -19,7 +19,7 @@ MOST_COLUMNS = 1024
 # More rows than this change the scores by less than the small networks' own fitting error.
 _MOST_ROWS = 4096
 _RARE_ROWS = 256  # of a binary column's rarer level are kept, if there are that many
-_MOST_LEVELS = 12  # a column with more is no rating
+PILED_UP = 0.25  # of the rows, on one value
 _HEAVY_TAILED = 0.85  # correlation with its own normal scores; an exponential has 0.9, a log-normal 0.76
 
 
@@ -68,7 +68,8 @@ class Columns:
 
     order: NDArray[np.intp]  # the user's position of each column
     first: Tensor  # [N]: the first row of each object, where objects have several
-    values: Tensor  # standardised
+    values: Tensor  # standardised, and as normal scores if heavy-tailed
+    raw: Tensor  # only standardised
     known: Tensor
     binary: Tensor
     step: Tensor  # the gap between a rounded column's levels
@@ -87,7 +88,7 @@ class Columns:
     def of(cls, values: NDArray[np.float64], categorical: NDArray[np.bool_], rng: np.random.Generator) -> "Columns":
         values = values[_chosen_rows(values, rng)]
         scores = np.stack([_normal_scores_if_heavy_tailed(column) for column in values.T], axis=1)
-        centred = (scores - np.nanmean(scores, 0)) / np.nanstd(scores, 0).clip(min=1e-300)
+        centred, raw = ((x - np.nanmean(x, 0)) / np.nanstd(x, 0).clip(min=1e-300) for x in (scores, values))
         known = ~np.isnan(centred)
         levels = [np.unique(column[mask]) for column, mask in zip(centred.T, known.T, strict=True)]
         binary = np.array([len(level) == 2 for level in levels])
@@ -96,16 +97,16 @@ class Columns:
         # One random projection fixes each column's sign and place, whatever they were in the user's table.
         key = rng.normal(size=len(scaled)) @ scaled
         order = np.argsort(np.abs(key))
-        signed = (scaled * np.where(key < 0, -1, 1)).round(5)
+        signed, raw = ((np.nan_to_num(x) * np.where(key < 0, -1, 1)).round(5) for x in (centred, raw))
         classes = np.where(categorical & known, values, 0).astype(np.int64)
         # A column with many rows on one value, as an amount that is often zero, is no measurement with added noise.
         commonest = np.array(
             [np.unique(x[own], return_counts=True)[1].max(initial=0) for x, own in zip(values.T, known.T, strict=True)]
         )
-        fine = ~categorical & (np.array([*map(len, levels)]) > _MOST_LEVELS)
-        measured = fine & (commonest < 0.25 * known.sum(0))
+        fine = ~categorical & (np.array([*map(len, levels)]) > MOST_ORDERED_LEVELS)
+        measured = fine & (commonest < PILED_UP * known.sum(0))
         repeated, first = _repeats(values, measured)
-        arrays = signed, known, binary, step, categorical, classes, fine, measured, repeated
+        arrays = signed, raw, known, binary, step, categorical, classes, fine, measured, repeated
         tensors = (torch.tensor(np.ascontiguousarray(x.T[order])) for x in arrays)
         return cls(order, torch.from_numpy(first), *(x.float() if x.is_floating_point() else x for x in tensors))
 
@@ -146,9 +147,13 @@ def _repeats(values: NDArray[np.float64], measured: NDArray[np.bool_]) -> tuple[
 def _normal_scores_if_heavy_tailed(column: NDArray[np.float64]) -> NDArray[np.float64]:
     """A heavy-tailed column becomes its normal scores, or a few rows would decide every fit. Others stay."""
     known = ~np.isnan(column)
-    _, level, counts = np.unique(column[known], return_inverse=True, return_counts=True)
-    if len(counts) <= 2:
+    if len(np.unique(column[known])) <= 2:
         return column
     scores = np.full_like(column, np.nan)
-    scores[known] = torch.special.ndtri(torch.tensor((counts.cumsum() - counts / 2) / known.sum())).numpy()[level]
+    scores[known] = normal_scores(torch.from_numpy(column[known])).numpy()
     return scores if np.corrcoef(scores[known], column[known])[0, 1] < _HEAVY_TAILED else column
+
+
+def normal_scores(x: Tensor) -> Tensor:
+    _, level, counts = x.unique(return_inverse=True, return_counts=True)
+    return torch.special.ndtri((counts.cumsum(0) - counts.double() / 2) / len(x)).to(x.dtype)[level]

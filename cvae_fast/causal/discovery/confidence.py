@@ -1,15 +1,16 @@
 """How sure each edge is. The bootstrap covers sampling; tests of the noise cover a model that does not fit."""
 
 import math
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations
 from typing import Any
 
 import networkx as nx
 import numpy as np
 
+from cvae_fast.causal.discovery.directions import Leads
 from cvae_fast.causal.discovery.equivalence import compelled
-from cvae_fast.causal.discovery.families import Family, FamilyScorer
+from cvae_fast.causal.discovery.families import FamilyScorer, family_of
 from cvae_fast.causal.discovery.independence import NoiseTests
 from cvae_fast.causal.discovery.orders import Mask
 from cvae_fast.causal.graph import Knowledge
@@ -19,6 +20,7 @@ CONFIDENT = 0.9
 # tested, so that it is confident only when every sample agrees.
 _TRUST_WITHOUT_GROUNDS, _TRUST_UNTESTED = 0.5, 0.8
 _DECISIVE, _MOST_FAILED = 5.0, 0.3  # nats of evidence; a fraction of the checks
+_ODDS_POWER = 1.5
 _TO_KEEP_IN_A_MISFIT = 0.85  # of the samples; where the noise does not fit, nearly any parent gains something
 
 
@@ -28,7 +30,7 @@ def checked(edges: Mask, samples: Mask, knowledge: Knowledge, tests: NoiseTests)
     shares, edges = samples.mean(0), edges.copy()
     doubtful = edges & ~knowledge.required & (shares + shares.T < _TO_KEEP_IN_A_MISFIT)
     for i in np.flatnonzero(doubtful.any(0)).tolist():
-        if tests.can_test(i) and not tests.left_in_noise(_family(edges, i)).is_additive:
+        if tests.can_test(i) and not tests.left_in_noise(family_of(edges, i)).is_additive:
             edges[:, i] &= ~doubtful[:, i]
     parts = nx.utils.UnionFind(range(len(edges)))
     for pair in np.argwhere(edges).tolist():
@@ -45,10 +47,11 @@ class Confidence:
     """Of the `edges` of one DAG, given the bootstrap `samples`' own."""
 
     def __init__(
-        self, edges: Mask, samples: Mask, knowledge: Knowledge, tests: NoiseTests, scorer: FamilyScorer
+        self, edges: Mask, samples: Mask, knowledge: Knowledge, tests: NoiseTests, scorer: FamilyScorer, leads: Leads
     ) -> None:
         self._edges, self._knowledge, self._tests, self._scorer = edges, knowledge, tests, scorer
         self._shares, self._compelled = samples.mean(0), compelled(edges, ~knowledge.allowed.T)
+        self._leads, self._is_complete = leads, cache(self._has_all_parents)
         self._dag = nx.from_numpy_array(edges, create_using=nx.DiGraph)
         self._bridges = {*map(frozenset, nx.bridges(self._dag.to_undirected()))}
 
@@ -58,10 +61,16 @@ class Confidence:
         if self._knowledge.allowed[effect, cause]:
             grounded, misfit = self._grounds(cause, effect)
             lead = self._shares[cause, effect] / joined - 0.5 if joined else 0
-            trust = 1 if self._tests.can_test(effect) else _TRUST_UNTESTED
-            direction = 0.5 + lead * (trust if grounded and self._model_holds else _TRUST_WITHOUT_GROUNDS)
+            if (cause, effect) in self._leads or not (grounded and self._model_holds):
+                direction = 0.5 + _TRUST_WITHOUT_GROUNDS * max(0, self._leads.get((cause, effect), 2 * lead) / 2)
+            elif not self._tests.can_test(effect):
+                direction = 0.5 + _TRUST_UNTESTED * lead
+            elif self._compelled[cause, effect]:
+                direction, joined = _sharpened(0.5 + lead), _sharpened(joined)
+            else:
+                direction = 0.5 + lead
         if given:  # its posterior probability, from even odds
-            joined = 0.5 + math.tanh(self._scorer.evidence_for(cause, _family(self._edges, effect)) / 2) / 2
+            joined = 0.5 + math.tanh(self._scorer.evidence_for(cause, family_of(self._edges, effect)) / 2) / 2
         if self._tests.plain_dependences[cause, effect] and {cause, effect} in self._bridges:
             joined = 1.0
         shares = {"confidence": joined * direction, "reverse_confidence": joined * (1 - direction)}
@@ -75,11 +84,11 @@ class Confidence:
         without an edge are independent given their own."""
         edges, tests, place = self._edges, self._tests, {i: k for k, i in enumerate(nx.topological_sort(self._dag))}
         effects = [i for i in self._dag if edges[:, i].any() and tests.can_test(i)]
-        misfits = [not tests.left_in_noise(_family(edges, i)).is_additive for i in effects]
+        misfits = [not tests.left_in_noise(family_of(edges, i)).is_additive for i in effects]
         apart = {
             (j, k) for i in self._dag for j, k in combinations(sorted(self._dag.pred[i], key=place.__getitem__), 2)
         }
-        joinings = [(j, _family(edges, k, j)) for j, k in sorted(apart) if not edges[j, k]]
+        joinings = [(j, family_of(edges, k, j)) for j, k in sorted(apart) if not edges[j, k]]
         self._scorer.fit(family for _, family in joinings)
         missed = [self._scorer.evidence_for(*joining) > _DECISIVE for joining in joinings]
         return all(sum(failed) < max(2, _MOST_FAILED * len(failed)) for failed in (misfits, missed))
@@ -94,21 +103,19 @@ class Confidence:
         complete = self._is_complete(cause) and self._is_complete(effect)
         if not tests.can_test(effect):
             return is_compelled and complete, False
-        forward = tests.left_in_noise(_family(self._edges, effect))
-        backward = tests.left_in_noise(_family(self._edges, cause, effect))
-        one_way = forward.scaled.is_negligible and backward.scaled.is_clearly_above(forward.scaled)
-        # Additive noise is the stronger claim, so it need only fit better than the other way's best.
-        is_additive = forward.additive.is_negligible and forward.additive.z < backward.scaled.z - 1
-        one_way |= is_additive and backward.additive.is_clearly_above(forward.additive)
+        families = family_of(self._edges, effect), family_of(self._edges, cause, effect)
+        (forward, backward), one_way = map(tests.left_in_noise, families), tests.is_one_way(*families)
         fits = forward.is_additive or one_way
         misfit = not (fits or forward.scaled.is_negligible or (tests.can_test(cause) and backward.scaled.is_negligible))
         return fits and complete and (is_compelled or (one_way and tests.are_measured(cause, effect))), misfit
 
-    def _is_complete(self, i: int) -> bool:
+    def _has_all_parents(self, i: int) -> bool:
         return self._tests.is_complete(
-            _family(self._edges, i), sorted({*self._dag} - {i} - nx.descendants(self._dag, i))
+            family_of(self._edges, i), sorted({*self._dag} - {i} - nx.descendants(self._dag, i))
         )
 
 
-def _family(edges: Mask, effect: int, *others: int) -> Family:
-    return Family(effect, tuple(sorted([*np.flatnonzero(edges[:, effect]).tolist(), *others])))
+def _sharpened(share: float) -> float:
+    """A bootstrap sample has the table's own chance as well as its own, so where the model holds the share of samples
+    that agree understates the odds."""
+    return share**_ODDS_POWER / (share**_ODDS_POWER + max(0, 1 - share) ** _ODDS_POWER)

@@ -1,5 +1,7 @@
 """Which directions follow from a graph's independences alone."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cvae_fast.causal.discovery.orders import Mask
@@ -19,6 +21,19 @@ def _product(left: Mask, right: Mask) -> Mask:
     return left.astype(np.float32) @ right.astype(np.float32) > 0
 
 
-def is_covered(edges: Mask, cause: int, effect: int) -> bool:
-    """Whether the two have the same other parents, so that turning this edge round gives an equivalent DAG."""
-    return bool(edges[cause, effect] and (edges[:, cause] != edges[:, effect]).sum() == 1)
+def turned_where(edges: Mask, allowed: Mask, should_turn: Callable[[Mask, int, int], bool]) -> Mask:
+    """An equivalent DAG. Turning an edge round gives one if its two ends have the same other parents."""
+    for _ in edges:
+        before = edges
+        for j, i in np.argwhere(edges & allowed.T).tolist():
+            if (edges[:, j] != edges[:, i]).sum() == 1 and should_turn(edges, j, i):
+                edges = turned(edges, j, i)
+        if edges is before:
+            break
+    return edges
+
+
+def turned(edges: Mask, cause: int, effect: int) -> Mask:
+    edges = edges.copy()
+    edges[cause, effect], edges[effect, cause] = False, True
+    return edges

@@ -13,7 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from cvae_fast.causal.discovery import ridge
 from cvae_fast.causal.discovery.classes import class_means, class_surprise
 from cvae_fast.causal.discovery.columns import Columns
-from cvae_fast.causal.discovery.noise import gains_over_gaussian, saturating_cost
+from cvae_fast.causal.discovery.noise import gains_over_gaussian
 from cvae_fast.causal.discovery.regression import RESOLUTION, Mechanism
 
 _CLASS_FAMILIES_PER_CALL, _ROWS_PER_CALL = 256, 64_000
@@ -22,10 +22,9 @@ _FIT_ERROR = 0.002  # nats: how far a fitted score may be from the best one, how
 _NEARLY_STANDS = 0.008  # nats; some bootstrap samples may still choose such a family
 _PARENT_COST = 0.001  # nats that a parent must gain, beyond what it would by chance
 _SPREAD = 0.75  # credit for a varying spread; in full, it would also excuse additive noise read backwards
-_MISFIT = 0.4  # of the gain from richer noise, which a further parent must also exceed
+_MISFIT = 0.2  # of the gain from richer noise, which a further parent must also exceed
 _FREE_NUMBER = 0.75  # nats for each class's mean, which gains 0.5 by chance
 _CLASS_PARENT = 8.0  # nats for a parent of a class, to cover the luck of its network
-_MOST_SATURATION = 0.06  # nats; with next to no noise, any gain is only a closer approximation
 
 Scores = NDArray[np.float32]
 Key = tuple[int, tuple[int, ...]]  # equal to a Family, and quicker to make
@@ -35,9 +34,16 @@ class Family(NamedTuple):
     effect: int
     parents: tuple[int, ...]
 
+    def without(self, parent: int) -> "Family":
+        return Family(self.effect, tuple(k for k in self.parents if k != parent))
+
     def parts(self) -> Iterator[Key]:
         """Without each parent in turn."""
         return zip(repeat(self.effect), combinations(self.parents, len(self.parents) - 1) if self.parents else ())
+
+
+def family_of(edges: NDArray[np.bool_], effect: int, *others: int) -> Family:
+    return Family(effect, tuple(sorted([*np.flatnonzero(edges[:, effect]).tolist(), *others])))
 
 
 class FamilyScores(NamedTuple):
@@ -58,9 +64,9 @@ class FamilyScorer:
     ) -> None:
         self._columns, self._mechanism, self._backend, self._generator = columns, mechanism, backend, generator
         self._seed = int(torch.randint(2**31, (), generator=generator))
-        self._cache: dict[Family, tuple[Scores, ...]] = {}
+        self._cache: dict[Family, FamilyScores] = {}
         # Each sample trusts the richer noise models to its own degree, so where they disagree there is doubt.
-        self._trust = torch.cat([torch.ones(3, 1), 2 * torch.rand(3, samples, generator=generator)], 1)
+        self._trust = torch.cat([torch.ones(2, 1), 2 * torch.rand(2, samples, generator=generator)], 1)
         n, rows = columns.values.shape
         blur = RESOLUTION * torch.randn(n, rows, generator=generator) * ~columns.binary[:, None]
         unrounding = columns.step[:, None] * (torch.rand(n, rows, generator=generator) - 0.5)
@@ -79,7 +85,7 @@ class FamilyScorer:
             promising = [x for x, own in parts.items() if len(own) < 3 or 2 * len(stands.intersection(own)) > len(own)]
             self.fit(promising)
             for family, own in parts.items():
-                score = self._cache[family][0][0] if family in self._cache else np.inf
+                score = self._cache[family].fit[0] if family in self._cache else np.inf
                 within = min((least[part] for part in own), default=np.inf)
                 least[family] = min(score, within)
                 if score < within + _NEARLY_STANDS:
@@ -89,16 +95,12 @@ class FamilyScorer:
 
     def gain_from(self, parent: int, family: Family) -> float:
         """In nats for each row. The family must be fitted, with and without it."""
-        return self._difference(parent, family, FamilyScores._fields.index("plain"))
+        return float(self._cache[family.without(parent)].plain - self._cache[family].plain)
 
     def evidence_for(self, parent: int, family: Family) -> float:
         """Likewise, the log of the Bayes factor."""
         rows = self._columns.usable(torch.tensor([family.effect]), torch.tensor([family.parents])).sum().item()
-        return rows * self._difference(parent, family, FamilyScores._fields.index("marginal"))
-
-    def _difference(self, parent: int, family: Family, score: int) -> float:
-        without = Family(family.effect, tuple(k for k in family.parents if k != parent))
-        return float(self._cache[without][score] - self._cache[family][score])
+        return rows * float(self._cache[family.without(parent)].marginal - self._cache[family].marginal)
 
     def fit(self, families: Iterable[Family]) -> None:
         missing = sorted(
@@ -117,7 +119,7 @@ class FamilyScorer:
             bool(self._columns.binary[family.effect]),
         )
 
-    def _score(self, families: list[Family]) -> Iterable[tuple[Scores, ...]]:
+    def _score(self, families: list[Family]) -> Iterable[FamilyScores]:
         columns, size = self._columns, len(families[0].parents)
         effects = torch.tensor([family.effect for family in families])
         parents = torch.tensor([family.parents for family in families], dtype=torch.int64)
@@ -126,10 +128,10 @@ class FamilyScorer:
         counts = (usable @ self._row_counts).clamp(min=1)
         rows = counts[:, :1]
         inputs, free = class_means(columns, parents, targets, usable)
-        features = ridge.features_of(inputs.mT, self._mechanism if size else "linear")
+        features = ridge.features_of(inputs.mT, self._mechanism)
         weights, plain, complexity = ridge.fit(features, size, targets, usable, bool(binary.any()))
         blurred = torch.where(columns.categorical[parents][..., None], inputs.mT, self._blurred_inputs[parents])
-        blurred = (weights @ ridge.features_of(blurred, self._mechanism if size else "linear"))[:, 0]
+        blurred = (weights @ ridge.features_of(blurred, self._mechanism))[:, 0]
 
         def mean(terms: Tensor) -> Tensor:
             return (terms * usable) @ self._row_counts / counts
@@ -137,18 +139,12 @@ class FamilyScorer:
         fit = 0.5 * (mean((plain - targets).square()) + RESOLUTION**2).log()
         spread, shape = gains_over_gaussian(plain - targets, plain, usable, mean)
         misfit = _MISFIT * ((2 * spread).clamp(0, 0.1) + shape.clamp(0, 0.05))[:, 0] * ~binary[:, 0] * (size > 1)
-        saturation = torch.zeros(())
-        if size and self._mechanism == "nonlinear":
-            additive = 0.5 * mean((plain - targets).square()).clamp(min=1e-8).log() - _SPREAD * spread - shape
-            gain = additive - saturating_cost(inputs, targets, usable, mean)
-            saturation = gain.clamp(0, _MOST_SATURATION) * (columns.step[effects, None] < RESOLUTION)
         errors = blurred - self._blurred_targets[effects]
         spread, shape = gains_over_gaussian(errors, plain, usable, mean)
         direction = (
             0.5 * mean(errors.square()).clamp(min=1e-6).log()
             - _SPREAD * self._trust[0] * spread
             - self._trust[1] * shape
-            - self._trust[2] * saturation
         )
         if binary.any():
             surprise = mean(binary_cross_entropy_with_logits(plain, targets, reduction="none"))
@@ -156,9 +152,9 @@ class FamilyScorer:
         complexity = (complexity + _FREE_NUMBER * free) / rows
         cost = self._cost(fit, rows, size) + complexity
         scores = fit + cost, direction + cost, fit[:, 0], (fit + complexity)[:, 0], misfit
-        return zip(*(x.numpy() for x in scores), strict=True)
+        return map(FamilyScores, *(x.numpy() for x in scores))
 
-    def _score_classes(self, families: list[Family]) -> Iterable[tuple[Scores, ...]]:
+    def _score_classes(self, families: list[Family]) -> Iterable[FamilyScores]:
         columns, effects = self._columns, torch.tensor([family.effect for family in families])
         parents = torch.tensor([family.parents for family in families], dtype=torch.int64)
         usable = columns.usable(effects, parents)
@@ -169,7 +165,7 @@ class FamilyScorer:
         fit, direction = ((surprise * usable) @ self._row_counts / counts for surprise in surprises)
         cost = self._cost(fit, counts[:, :1], parents.shape[1]) + _CLASS_PARENT * parents.shape[1] / counts[:, :1]
         scores = fit + cost, direction + cost, fit[:, 0], fit[:, 0], torch.zeros(len(fit))  # they are held out already
-        return zip(*(x.numpy() for x in scores), strict=True)
+        return map(FamilyScores, *(x.numpy() for x in scores))
 
     def _cost(self, fit: Tensor, rows: Tensor, size: int) -> Tensor:
         """Of having `size` parents, and the scatter of refitting."""

@@ -39,8 +39,12 @@ class LeftInNoise(NamedTuple):
 
     @property
     def is_additive(self) -> bool:
+        return self.additive.is_negligible or self.is_exact
+
+    @property
+    def is_exact(self) -> bool:
         """With next to no noise, any dependence is only the error of the fit."""
-        return self.additive.is_negligible or self.size < RESOLUTION
+        return self.size < RESOLUTION
 
 
 class NoiseTests:
@@ -75,11 +79,19 @@ class NoiseTests:
         if errors.shape[1] < 2 * _DEGREE:
             return LeftInNoise(Dependence(0, 0), Dependence(0, 0), 1)
         size, errors = errors.std().item(), errors + self._blur[: errors.shape[1]]
-        sizes, features = errors.abs() / errors.abs().mean(), ridge.features_of(inputs[None], "nonlinear")
-        spreads = 1 + ridge.fit(features, len(inputs), sizes - 1, torch.ones_like(sizes), False).predictions
+        spreads = ridge.spreads(inputs, errors[0])
         causes = _basis(inputs if len(inputs) == 1 else torch.cat([inputs, centres]))
         additive, scaled = (_dependence(_basis(x), causes) for x in (errors, errors / spreads.clamp(min=0.2)))
         return LeftInNoise(additive, scaled, size)
+
+    def is_one_way(self, forward: Family, backward: Family) -> bool:
+        """Whether the noise fits with an edge as it is, and not with it turned round."""
+        ahead, back = self.left_in_noise(forward), self.left_in_noise(backward)
+        if ahead.scaled.is_negligible and back.scaled.is_clearly_above(ahead.scaled):
+            return True
+        # Additive noise is the stronger claim, so it need only fit better than the other way's best.
+        is_additive = ahead.additive.is_negligible and ahead.additive.z < back.scaled.z - 1
+        return is_additive and back.additive.is_clearly_above(ahead.additive)
 
     def is_complete(self, family: Family, earlier: list[int]) -> bool:
         """Whether a measurement's noise is free of the concepts that it does not cause. Where the search ran out of
@@ -99,8 +111,8 @@ class NoiseTests:
         """On the usable rows: the inputs, the predictions and the errors."""
         (effects, parents), rows, columns = _tensors_of(family), self._rows(family), self._columns
         inputs = class_means(columns, parents, columns.values[effects], rows[None].float())[0][0].T[:, rows]
-        targets, features = columns.values[effects][:, rows], ridge.features_of(inputs[None], self._mechanism)
-        centres = ridge.fit(features, len(inputs), targets, torch.ones_like(targets), False).predictions
+        targets = columns.values[effects][:, rows]
+        centres = ridge.predictions(inputs, targets[0], self._mechanism)[None]
         return inputs, centres, targets - centres + columns.step[effects] * self._unrounding[rows]
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cvae_fast.causal.discovery.columns import Columns
-from cvae_fast.causal.discovery.equivalence import is_covered
+from cvae_fast.causal.discovery.equivalence import turned, turned_where
 from cvae_fast.causal.discovery.independence import between_all
 from cvae_fast.causal.discovery.orders import Integers, Mask
 from cvae_fast.causal.graph import Knowledge
@@ -21,9 +21,11 @@ from cvae_fast.causal.graph import Knowledge
 _MOST_COLUMNS, _ROWS_FOR_EACH = 64, 5
 _FEWEST_STARTS, _SWEEPS, _SAMPLES = 8, 8, 40
 _CELLS_IN_STARTS = 16_000  # small graphs get more of them
+_CELLS_IN_TRIALS, _STALLS = 20_000, 4  # of the polishing: for each round, and rounds without a gain
 _RIDGE = 1e-9
 _BROKEN_RULE = 1e9  # nats
 _DEPENDENT = 7.0  # in standard deviations of chance, which the largest of 2,000 pairs seldom reaches
+_HOPELESS = 25.0  # more than a few wrong edges leave
 
 
 def linear_graphs(columns: Columns, knowledge: Knowledge, insist: bool, generator: torch.Generator) -> Mask | None:
@@ -38,16 +40,24 @@ def linear_graphs(columns: Columns, knowledge: Knowledge, insist: bool, generato
     starts[0] = _order_by_noise(values)
     orders, costs = search.improved(whole, starts, _SWEEPS, generator)
     finalists = torch.cat([starts[:1], orders[:1], orders[costs.argsort()[:2]]])
-    found = (_least_gaussian(x, values, knowledge) for x in search.edges(whole, finalists).numpy())
-    edges = min(filter(_is_acyclic, found), key=lambda x: _cost(x, values), default=None)
-    if edges is None or (not insist and between_all(_noises(values, edges, range(n)))[1].max() > _DEPENDENT):
+
+    def best_of(orders: Tensor) -> tuple[Mask | None, float]:
+        """Its DAG, and how plainly the noises that this leaves depend on each other."""
+        found = (_least_gaussian(x, values, knowledge) for x in search.edges(whole, orders)[0].numpy())
+        edges = min(filter(_is_acyclic, found), key=lambda x: _cost(x, values), default=None)
+        return edges, 0 if insist or edges is None else between_all(_noises(values, edges, range(n)))[1].max().item()
+
+    if best_of(finalists)[1] > _HOPELESS:
+        return None
+    edges, dependence = best_of(torch.cat([finalists, search.polished(whole, finalists, generator)]))
+    if edges is None or dependence > _DEPENDENT:
         return None
     resampled = torch.stack(
         [values[:, own].cov() for own in torch.randint(rows, (_SAMPLES, rows), generator=generator)]
     )
     # A bootstrap sample has the table's chance correlations as well as its own, so an edge costs it more.
     search, order = _Search(knowledge, rows, 1.5), torch.from_numpy(_order_of(edges)).expand(_SAMPLES, -1)
-    others = search.edges(resampled, search.improved(resampled, order, 1, generator)[0])
+    others = search.edges(resampled, search.improved(resampled, order, 1, generator)[0])[0]
     return np.concatenate([edges[None], others.numpy()])
 
 
@@ -75,10 +85,36 @@ class _Search:
                 break
         return orders, costs
 
-    def edges(self, covariance: Tensor, orders: Tensor) -> Tensor:
-        """Each concept starts with all that come before it, and loses the weakest until the rest earn their place."""
+    def polished(self, covariance: Tensor, orders: Tensor, generator: torch.Generator) -> Tensor:
+        """The best order `[1,n]` near these, by the exact cost, which `improved` only estimates. It turns random
+        edges round, by moving the effect and its ancestors ahead of the cause, as GRaSP does (Lam et al., 2022)."""
+        n, least, stalls = orders.shape[1], math.inf, 0
+        count = _CELLS_IN_TRIALS // n**2
+        while True:
+            edges, costs = self.edges(covariance, orders)
+            costs += _BROKEN_RULE * (self._required & (orders.argsort(1)[:, :, None] > orders.argsort(1)[:, None])).sum(
+                (1, 2)
+            )
+            stalls, least = (stalls + 1) * int(costs.min() > least - 0.5), costs.min().item()
+            if stalls == _STALLS or not edges.any((1, 2)).all():
+                return orders[costs.argmin(), None]
+            kept = (costs < least + self._edge_cost / 2).nonzero()[:, 0]
+            chosen, each = kept[torch.randint(len(kept), (count,), generator=generator)], torch.arange(count)
+            reaches = torch.linalg.inv(torch.eye(n) - edges[chosen].double()) > 0.5
+            cause, effect = torch.unravel_index(
+                edges[chosen].flatten(1).float().multinomial(1, generator=generator)[:, 0], (n, n)
+            )
+            place = orders[chosen].argsort(1)
+            ahead = (place < place[each, cause, None]) | reaches[each, :, effect]
+            ahead[each, cause] = False
+            orders = torch.cat([orders[costs.argmin(), None], (place + n * ~ahead).argsort(1)])
+
+    def edges(self, covariance: Tensor, orders: Tensor) -> tuple[Tensor, Tensor]:
+        """Each concept starts with all that come before it, and loses the weakest until the rest earn their place.
+        Also returns the costs."""
         (count, n), place = orders.shape, orders.argsort(1)
         edges, each = (place[:, :, None] < place[:, None]) & self._allowed, torch.arange(count)
+        costs = torch.zeros(count, dtype=torch.float64)
         for i, parents in enumerate(edges.unbind(2)):
             kept = parents | (torch.arange(n) == i)
             identity = torch.eye(n, dtype=torch.float64)
@@ -93,7 +129,8 @@ class _Search:
                 column, pivot = precision[each, weakest], precision[each, weakest, weakest].where(weak, torch.inf)
                 precision.baddbmm_(column[:, :, None], (column / pivot[:, None])[:, None], alpha=-1)
                 parents[each, weakest] &= ~weak
-        return edges | self._required
+            costs += self._edge_cost * parents.sum(1) - self._rows / 2 * precision[:, i, i].log()
+        return edges | self._required, costs
 
     def _costs_of_places(self, covariance: Tensor, others: Tensor, moved: int) -> Tensor:
         """A row of the inverse Cholesky factor is a concept's regression on those before it. With the moved one
@@ -172,16 +209,9 @@ def _least_gaussian(edges: Mask, values: Tensor, knowledge: Knowledge) -> Mask:
     def distance(graph: Mask, concepts: tuple[int, int]) -> float:
         return _negentropies(_noises(values, graph, concepts)).sum().item()
 
-    for _ in edges:
-        before = edges
-        for j, i in np.argwhere(edges & knowledge.allowed.T).tolist():
-            turned = edges.copy()
-            turned[j, i], turned[i, j] = False, True
-            if is_covered(edges, j, i) and distance(turned, (j, i)) > distance(edges, (j, i)):
-                edges = turned
-        if edges is before:
-            break
-    return edges
+    return turned_where(
+        edges, knowledge.allowed, lambda x, j, i: distance(turned(x, j, i), (j, i)) > distance(x, (j, i))
+    )
 
 
 def _is_acyclic(edges: Mask) -> bool:

@@ -17,13 +17,15 @@ Mask = NDArray[np.bool_]
 _MOST_FREE_PARENTS = 6
 _DEAR_EDGE, _DEAR_SHARE = 0.15, 0.75  # nats, and that score's share
 _BROKEN_RULE = 1e4  # nats, for an order that puts a required edge backwards
-_SWEEPS, _HOTTEST, _COLDEST = 60, 0.2, 0.003
+_SWEEPS, _HOTTEST, _COLDEST = 30, 0.2, 0.003
 
 
 class OrderSearch:
     """`candidates[i]` may be parents of i. A set of them is a bit mask."""
 
-    def __init__(self, candidates: Sequence[Sequence[int]], required: Mask, scorer: FamilyScorer) -> None:
+    def __init__(
+        self, candidates: Sequence[Sequence[int]], required: Mask, scorer: FamilyScorer, samples: int | None = None
+    ) -> None:
         n, width = len(candidates), max(map(len, candidates))
         self._required = required
         self._bits = np.zeros((n, n), dtype=np.intp)  # [j, i]: j's bit among i's candidates
@@ -41,22 +43,22 @@ class OrderSearch:
                 for i, mask in places
             ]
         )
-        self.samples = scores.fit.shape[1]
+        self.samples = samples or scores.fit.shape[1]
         fit, direction = np.full((2, self.samples, n, 1 << width), np.inf, dtype=np.float32)
         effects, masks = np.array(places).T
-        fit[:, effects, masks], direction[:, effects, masks] = scores.fit.T, scores.direction.T
+        fit[:, effects, masks], direction[:, effects, masks] = scores.fit.T[:samples], scores.direction.T[:samples]
         sizes = np.bitwise_count(np.arange(1 << width))
         # A family stands only if it fits better than every part of it. Where it leaves ill-behaved residuals,
         # as rounded labels and kinked mechanisms do, a small gain may only be a better approximation.
         margin = np.zeros(fit.shape[1:], dtype=np.float32)
         margin[effects, masks] = scores.misfit
-        best_within, every = _least_over_subsets(fit)[0], np.arange(1 << width)
+        best_within, every = _least_over_subsets(fit), np.arange(1 << width)
         for bit in 1 << np.arange(width):
             direction[(every & bit > 0) & (fit + margin > best_within[..., every & ~bit])] = np.inf
-        cost, self._choice = _least_over_subsets(direction)
+        cost, self._direction = _least_over_subsets(direction), direction
         # A wrong order needs extra edges, and that evidence holds even where the noise model does not.
         # So orders are judged mostly by a score that pays dearly for each edge.
-        dear = _least_over_subsets(np.add(direction, _DEAR_EDGE * sizes, dtype=np.float32))[0]
+        dear = _least_over_subsets(np.add(direction, _DEAR_EDGE * sizes, dtype=np.float32))
         self._cost = (1 - _DEAR_SHARE) * cost + _DEAR_SHARE * dear
 
     def graphs(self, starts: Integers, rng: np.random.Generator) -> tuple[Mask, Integers]:
@@ -70,7 +72,8 @@ class OrderSearch:
         # The samples are alike, so each may do better by starting from what another has found.
         totals = np.stack([self._totals(np.broadcast_to(order, annealed.shape), everyone) for order in pool])
         best = self._settle(pool[totals.argmin(0)], everyone, rng)
-        chosen = self._choice[everyone[:, None], np.arange(best.shape[1]), self._available(best)]
+        within = np.arange(self._direction.shape[2]) & ~self._available(best)[..., None] == 0
+        chosen = np.where(within, self._direction, np.inf).argmin(2)
         return self._required | (self._bits & chosen[:, None, :] > 0), best[0]
 
     def _available(self, orders: Integers) -> Integers:
@@ -119,12 +122,10 @@ def _sums_before(terms: NDArray[Any]) -> NDArray[Any]:
     return sums
 
 
-def _least_over_subsets(table: NDArray[np.float32]) -> tuple[NDArray[np.float32], Integers]:
-    """For each mask on the last axis, the least entry among its subsets, and that subset."""
-    masks = np.arange(table.shape[-1])
-    choice = np.broadcast_to(masks, table.shape)
-    for bit in range(table.shape[-1].bit_length() - 1):
-        smaller = masks & ~(1 << bit)
-        better = table[..., smaller] < table
-        table, choice = np.where(better, table[..., smaller], table), np.where(better, choice[..., smaller], choice)
-    return table, choice
+def _least_over_subsets(table: NDArray[np.float32]) -> NDArray[np.float32]:
+    """For each mask on the last axis, the least entry among its subsets."""
+    least = np.moveaxis(table, -1, 0).copy()
+    for bit in range(len(least).bit_length() - 1):
+        halves = least.reshape(len(least) >> bit + 1, 2, -1)
+        np.minimum(halves[:, 1], halves[:, 0], out=halves[:, 1])
+    return np.ascontiguousarray(np.moveaxis(least, 0, -1))

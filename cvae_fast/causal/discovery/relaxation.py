@@ -9,7 +9,7 @@ from cvae_fast import ops
 from cvae_fast.causal.discovery.columns import Columns
 from cvae_fast.causal.discovery.regression import RESOLUTION, Mechanism, Regressions, residuals
 
-_STEPS, _BATCH, _SNAPSHOTS = 300, 128, 20
+_STEPS, _BATCH, _SNAPSHOTS = 160, 128, 20
 _RATE, _SPARSITY = 0.035, 0.02
 _FREE_SHARE = 0.4  # of the steps, before cycles start to cost
 

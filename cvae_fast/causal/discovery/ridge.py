@@ -36,7 +36,7 @@ def _layer(size: int) -> Tensor:
 def features_of(inputs: Tensor, mechanism: Mechanism) -> Tensor:
     """`[F,features,N]` from standardised `inputs` `[F,parents,N]`: a one, the inputs, and then logistic curves."""
     lines = pad(inputs, (0, 0, 1, 0), value=1)
-    if mechanism == "linear":
+    if mechanism == "linear" or not inputs.shape[1]:
         return lines
     layer = pad(_layer(inputs.shape[1]), (0, 0, lines.shape[1], 0))
     features = torch.bmm(layer.expand(len(inputs), -1, -1), lines).sigmoid_().sub_(0.5)
@@ -80,6 +80,17 @@ def fit(features: Tensor, size: int, targets: Tensor, usable: Tensor, binary: bo
         best = torch.stack(costs).argmin(0), best[1]
         return Fit(*(torch.stack(part)[best] for part in zip(curved, straight, strict=True)))
     return Fit(weights := weights[:, None].float(), (weights @ features)[:, 0], complexity.float())
+
+
+def predictions(inputs: Tensor, targets: Tensor, mechanism: Mechanism) -> Tensor:
+    """For one family: `targets` `[N]` from `inputs` `[parents,N]`."""
+    features = features_of(inputs[None], mechanism)
+    return fit(features, len(inputs), targets[None], torch.ones_like(targets[None]), False).predictions[0]
+
+
+def spreads(inputs: Tensor, errors: Tensor) -> Tensor:
+    """Likewise, the size of `errors` `[N]` over their average size."""
+    return 1 + predictions(inputs, errors.abs() / errors.abs().mean().clamp(min=1e-9) - 1, "nonlinear")
 
 
 def _logistic(features: Tensor, targets: Tensor, usable: Tensor, prior: Tensor) -> Fit:
