@@ -20,7 +20,7 @@ from cvae_fast.data.scenes import SCENES as BUILT_IN
 from cvae_fast.data.scenes import Scene
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report.grids import Cell, as_image, grid, sweep_of
-from cvae_fast.scoring.evaluate import against_simulator
+from cvae_fast.scoring.edits import against_simulator
 
 SCENES: dict[str, Scene] = {**BUILT_IN, "garden": Garden(), "studio": Studio()}
 

@@ -2,12 +2,17 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 from cvae_fast.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 CONFIG, WEIGHTS, METRICS, LOSSES = "config.json", "model.safetensors", "metrics.json", "losses.csv"
 REPORT, INTERVENTIONS, CHECKPOINT = "report.html", "interventions.png", "checkpoint.safetensors"
@@ -15,6 +20,7 @@ RUN_FILES = (LOSSES, METRICS, REPORT, INTERVENTIONS, WEIGHTS, CONFIG)
 UNFINISHED = ".partial"
 TABLES = ("comparison.md", "comparison.tex", "comparison.csv")
 TABLE_DIGESTS = ".comparison.json"
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 @contextmanager
@@ -28,6 +34,41 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def filling(out: Path) -> Iterator[Path]:
+    """A hidden folder whose contents appear in `out`, which must be new or empty, if the block succeeds."""
+    if (existed := out.exists()) and (not out.is_dir() or any(x.name != "lost+found" for x in out.iterdir())):
+        raise InputError(f"{out} already exists and is not empty; choose another place")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with TemporaryDirectory(dir=out, prefix=".") as temporary:
+            yield Path(temporary)
+            parts = [*Path(temporary).iterdir()]
+            for part in (part for part in parts if (out / part.name).exists()):
+                raise InputError(f"something else has written {out / part.name} meanwhile; choose another place")
+            for part in parts:
+                part.rename(out / part.name)
+    except BaseException:
+        if not existed:
+            with suppress(OSError):
+                out.rmdir()
+        raise
+
+
+def csv_of(table: "pd.DataFrame", header: bool = True) -> str:
+    """A spreadsheet would run text such as =A1 as a formula, so it gets an apostrophe, which `unguarded` removes."""
+
+    def guarded(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+    table = table.apply(lambda column: column.map(guarded) if column.dtype.kind == "O" else column)
+    return table.rename(columns=guarded).to_csv(index=False, header=header)
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
 
 
 def write_text(text: str, path: Path) -> None:

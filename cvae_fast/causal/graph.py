@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cvae_fast.errors import InputError, position_of
-from cvae_fast.files import write_text
+from cvae_fast.files import csv_of, write_text
 
 if TYPE_CHECKING:
     Graph: TypeAlias = nx.DiGraph[str]
@@ -107,10 +107,7 @@ def to_json(graph: Graph) -> str:
 
 
 def to_csv(graph: Graph) -> str:
-    table = pd.DataFrame(edge_records(graph), columns=["cause", "effect", *EDGE_FIELDS])
-    for column in ("cause", "effect"):  # a spreadsheet would run a name such as =A1 as a formula
-        table[column] = table[column].astype(str).str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
-    return table.to_csv(index=False)
+    return csv_of(pd.DataFrame(edge_records(graph), columns=["cause", "effect", *EDGE_FIELDS]))
 
 
 def to_dot(graph: Graph) -> str:

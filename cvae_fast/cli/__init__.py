@@ -3,6 +3,7 @@
 import io
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +42,9 @@ Mechanism = Annotated[
 Source = Annotated[str, Argument(help="pendulum, flow, a folder, a zip, or a file of arrays.")]
 Size = Annotated[int | None, Option(help="The pictures' longer side; by default theirs, up to 128.")]
 Steps = Annotated[int | None, Option(min=1, help="Training steps; by default the method's own.")]
+Images = Annotated[list[Path], Argument(help="Image files, folders or zips.")]
+NewFolder = Annotated[Path, Option(help="A new or empty folder.")]
+_SET = Option("--set", metavar="NAME=VALUE", help="Or a range, NAME=FROM:TO:COUNT. Repeatable.")
 _COMPARED = (
     "causalvae, causalvae-plain, causalvae-paper, conditional-vae, dc-ign, causalvae-unsup, beta-vae, ladder-vae"
 )
@@ -70,12 +74,18 @@ def train(
     size: Size = None,
     steps: Steps = None,
     batch_size: Annotated[int | None, Option(min=1, help="Pictures in a step, for each process.")] = None,
+    learning_rate: Annotated[
+        float | None, Option(help="By default 0.001; every network's moves in proportion.")
+    ] = None,
+    loss_weight: Annotated[
+        list[str] | None, Option(metavar="TERM=NUMBER", help="Multiplies a term of losses.csv. Repeatable.")
+    ] = None,
 ) -> None:
     """Learn the graph and the model, score them, and write a run folder."""
     import cvae_fast as cf
     from cvae_fast.cli import parsing, training
 
-    destination = training.destination(data, out, overwrite)
+    destination, weights = training.destination(data, out, overwrite), parsing.weights(loss_weight)
     with training.progress_bar() as (announce, advance):
         announce("reading the data")
         loaded = training.load(data, labels, concepts, size, kind)
@@ -91,10 +101,13 @@ def train(
             networks=networks,  # type: ignore[arg-type]
             steps=steps,
             batch_size=batch_size,
+            learning_rate=learning_rate,
+            loss_weights=weights,
             device=device,
             resume=resume,
             overwrite=overwrite,
             callback=advance,
+            command=training.command_line(),
         )
     training.print_summary(model, destination)
 
@@ -108,30 +121,74 @@ def evaluate(
     scene: Scene = None,
     as_json: Json = False,
 ) -> None:
-    """Score a run on held-out images."""
+    """Score a run on held-out images, and say what to distrust."""
     import json
 
+    import cvae_fast as cf
     from cvae_fast.cli import runs
-    from cvae_fast.scoring import evaluate as evaluation
+    from cvae_fast.scoring.summary import describe
 
     model = runs.open_model(run, device, scene)
-    scores = evaluation.evaluate(model, runs.data_for(model, run, data, labels))
-    print(json.dumps(scores, indent=2, ensure_ascii=False) if as_json else evaluation.describe(scores))
+    scores = cf.evaluate(model, runs.data_for(model, run, data, labels))
+    print(json.dumps(scores, indent=2, ensure_ascii=False) if as_json else describe(model, scores))
 
 
 @app.command()
 def intervene(
     run: Run,
-    images: Annotated[list[Path], Argument(help="Image files.")],
-    settings: Annotated[list[str], Option("--set", metavar="NAME=VALUE", help="Or a range, NAME=FROM:TO:COUNT.")],
-    out: Annotated[Path, Option(help="The picture to write: .png, .jpg, .pdf, .svg, or .gif to animate a range.")],
+    images: Images,
+    settings: Annotated[list[str], _SET],
+    out: Annotated[
+        Path,
+        Option(
+            help="A new folder, for plain pictures and labels.csv; or a captioned figure: "
+            ".png, .jpg, .pdf, .svg, or .gif to animate a range."
+        ),
+    ],
     device: Device = "auto",
     scene: Scene = None,
 ) -> None:
     """Draw what the images would be with some concepts set."""
-    from cvae_fast.cli import intervening, runs
+    from cvae_fast.cli import folders, intervening, runs
+    from cvae_fast.data.streaming import holds_many
 
-    intervening.intervene(runs.open_model(run, device, scene), images, settings, out)
+    model, many = runs.open_model(run, device, scene), any(map(holds_many, images))
+    if many and out.suffix.lower() in intervening.FORMATS:
+        raise InputError(f"{out} would be one figure, which takes image files; for a folder, give --out a folder")
+    write = folders.intervene if many or out.is_dir() or not out.suffix else intervening.intervene
+    write(model, images, runs.settings_for(model, settings), out)
+
+
+@app.command()
+def encode(
+    run: Run,
+    images: Images,
+    out: Annotated[Path | None, Option(help="The .csv file to write; by default stdout.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
+    device: Device = "auto",
+    scene: Scene = None,
+) -> None:
+    """Write the concepts' values in each image as a sheet."""
+    from cvae_fast.cli import folders, runs
+
+    folders.encode(runs.open_model(run, device, scene), images, out, overwrite)
+
+
+@app.command()
+def sample(
+    run: Run,
+    count: Annotated[int, Option(min=1, help="How many pictures.")],
+    out: NewFolder,
+    settings: Annotated[list[str] | None, _SET] = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    scene: Scene = None,
+) -> None:
+    """Write new pictures and their labels.csv, with any concepts set."""
+    from cvae_fast.cli import folders, runs
+
+    model = runs.open_model(run, device, scene)
+    folders.sample(model, count, runs.settings_for(model, settings), seed, out)
 
 
 @app.command()
@@ -178,19 +235,22 @@ def report(
     run: Annotated[Path, Argument(help="A run folder.")],
     data: Annotated[str | None, Argument(help="By default, what the run was trained on.")] = None,
     labels: Labels = None,
+    export: Annotated[Path | None, Option(help="A new folder, for vector figures and CSV and LaTeX tables.")] = None,
 ) -> None:
     """Build a run's report.html again, and its metrics.json if that is missing."""
     import cvae_fast as cf
     from cvae_fast.cli import runs
-    from cvae_fast.files import METRICS, write_json
+    from cvae_fast.files import METRICS, filling, write_json
     from cvae_fast.report.page import write_report
 
     model = cf.load(run)
     loaded = runs.data_for(model, run, data, labels)
-    scores = cf.evaluate(model, loaded)
-    if data is None and not (run / METRICS).exists():
-        write_json(scores, run / METRICS)
-    print(f"wrote {write_report(model, loaded, scores, run, run.resolve().name)}")
+    with filling(export) if export else nullcontext() as exported:
+        scores = cf.evaluate(model, loaded)
+        if data is None and not (run / METRICS).exists():
+            write_json(scores, run / METRICS)
+        page = write_report(model, loaded, scores, run, run.resolve().name, exported)
+    print(f"wrote {page}" + f" and {export}" * bool(export))
 
 
 @app.command()
@@ -220,7 +280,17 @@ def compare(
     def train(name: str, seed: int, run: Path) -> None:
         print(f"training {run}", file=sys.stderr)
         with training.progress_bar() as (_, advance):
-            cf.fit(loaded, seed, run, method=name, steps=steps, device=device, resume=True, callback=advance)
+            cf.fit(
+                loaded,
+                seed,
+                run,
+                method=name,
+                steps=steps,
+                device=device,
+                resume=True,
+                callback=advance,
+                command=training.command_line(),
+            )
 
     scores = comparison.compare(loaded, folder, chosen, seeds, steps, train)
     print(comparison.write_tables(scores, folder))
@@ -230,7 +300,7 @@ def compare(
 @app.command()
 def generate(
     scene: Annotated[str, Argument(help="pendulum or flow.")],
-    out: Annotated[Path, Option(help="A new or empty folder.")],
+    out: NewFolder,
 ) -> None:
     """Write a built-in scene as image files and a sheet of labels."""
     from cvae_fast.data.export import write_scene

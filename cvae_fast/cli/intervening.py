@@ -1,42 +1,32 @@
 """`cvae-fast intervene`: a before-and-after picture, and the values as a table."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 from PIL import ExifTags, Image
 
-from cvae_fast.cli import parsing
 from cvae_fast.errors import InputError
 from cvae_fast.files import check_replaceable, replacing
 from cvae_fast.models.interface import ConceptModel
-from cvae_fast.report.grids import Cell, as_image, before_and_after, grid
+from cvae_fast.report.grids import SIGNATURE, Cell, as_image, before_and_after, grid, save_vectors
 
-_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg", ".gif")
+FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg", ".gif")
 _MOST_IMAGES, _MOST_PICTURES = 100, 2000
-_SIGNATURE = "drawn by cvae-fast"
 _LONGEST_SIDES = {".webp": 16383, ".jpg": 65500, ".jpeg": 65500}
 
 
-def intervene(model: ConceptModel, files: Sequence[Path], texts: Sequence[str], out: Path) -> None:
-    settings = parsing.settings(texts, model.variables)
-    if out.suffix.lower() not in _FORMATS:
-        raise InputError(f"{out}: --out must end in one of {', '.join(_FORMATS)}")
+def intervene(model: ConceptModel, files: Sequence[Path], settings: Sequence[dict[str, float]], out: Path) -> None:
+    if out.suffix.lower() not in FORMATS:
+        raise InputError(f"{out}: --out must end in one of {', '.join(FORMATS)}, or be a folder")
     if len(files) > _MOST_IMAGES or len(files) * len(settings) > _MOST_PICTURES:
         raise InputError(
-            f"one grid holds {_MOST_IMAGES} images and {_MOST_PICTURES} pictures; for more, use model.counterfactual"
+            f"one grid holds {_MOST_IMAGES} images and {_MOST_PICTURES} pictures; for more, give --out a folder"
         )
     images = model.preparation.batch_of(files)
     if out.exists() and any(out.samefile(file) for file in files):
         raise InputError(f"--out would overwrite the image {out}")
-    check_replaceable(out, _SIGNATURE)
-    for name, low, high in zip(model.concepts, model.units.low.tolist(), model.units.high.tolist(), strict=True):
-        margin = 1e-6 * (high - low)
-        if outside := [x[name] for x in settings if name in x and not low - margin <= x[name] <= high + margin]:
-            print(
-                f"warning: {name} = {outside[0]:g} is outside the training range, {low:g} to {high:g}", file=sys.stderr
-            )
+    check_replaceable(out, SIGNATURE)
 
     rows, values = before_and_after(model, images, [file.name for file in files], settings)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -55,12 +45,12 @@ def _save(rows: list[list[Cell]], path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix == ".gif":
         first, *others = (as_image(grid([[row[0], row[i]] for row in rows])) for i in range(1, len(rows[0])))
-        first.save(path, save_all=True, append_images=others, duration=200, loop=0, comment=_SIGNATURE)
+        first.save(path, save_all=True, append_images=others, duration=200, loop=0, comment=SIGNATURE)
     elif suffix in (".pdf", ".svg"):
-        grid(rows).savefig(path, metadata={"Creator": _SIGNATURE})
+        save_vectors(grid(rows), path)
     else:
         picture, exif = as_image(grid(rows)), Image.Exif()
         if max(picture.size) > _LONGEST_SIDES.get(suffix, max(picture.size)):
             raise InputError(f"a grid of {picture.width} × {picture.height} pixels is too large for {suffix}; use .png")
-        exif[ExifTags.Base.Software] = _SIGNATURE
+        exif[ExifTags.Base.Software] = SIGNATURE
         picture.save(path, exif=exif)

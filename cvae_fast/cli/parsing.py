@@ -68,7 +68,7 @@ def settings(texts: Sequence[str], variables: Sequence[Variable]) -> list[dict[s
         if name in columns:
             raise InputError(f"{name!r} is set twice")
         columns[name] = _values(value, variables[position_of(name, concepts)])
-    frames = max(map(len, columns.values()))
+    frames = max(map(len, columns.values()), default=1)
     if any(len(values) not in (1, frames) for values in columns.values()):
         raise InputError("ranges that run together need the same count")
     return [{name: values[i % len(values)] for name, values in columns.items()} for i in range(frames)]
@@ -103,9 +103,16 @@ def kinds(texts: Sequence[str] | None) -> dict[str, str | list[str]]:
     return {name: [x.strip() for x in kind.split("<")] if "<" in kind else kind for name, kind in pairs}
 
 
+def weights(texts: Sequence[str] | None) -> dict[str, float]:
+    try:
+        return {name.strip(): float(weight) for name, weight in (text.split("=") for text in texts or ())}
+    except ValueError:
+        raise InputError(f"--loss-weight takes TERM=NUMBER, got {' '.join(texts or ())!r}") from None
+
+
 def mention(left_out: Sequence[str]) -> None:
     for name in left_out:
-        print(f"left out the column {name!r}, which names or numbers the rows", file=sys.stderr)
+        print(f"left out the column {name!r}, which names or numbers the rows, or never varies", file=sys.stderr)
 
 
 def _pair(text: str, mark: str, fits: Callable[[str, str], bool]) -> tuple[str, str]:

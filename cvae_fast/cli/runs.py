@@ -1,7 +1,10 @@
-"""Opens a run, and the data to score it on."""
+"""Opens a run, and reads data and settings in its terms."""
 
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+from cvae_fast.cli import parsing
 from cvae_fast.data.dataset import Data
 from cvae_fast.data.loading import load_data, load_scene
 from cvae_fast.errors import InputError
@@ -20,6 +23,17 @@ def open_model(run: Path, device: str, scene: str | None) -> ConceptModel:
     if scene:
         raise InputError("--scene is only for the authors' .pt checkpoints; a run folder knows its own concepts")
     return model
+
+
+def settings_for(model: ConceptModel, texts: Sequence[str] | None) -> list[dict[str, float]]:
+    settings = parsing.settings(texts or (), model.variables)
+    for name, low, high in zip(model.concepts, model.units.low.tolist(), model.units.high.tolist(), strict=True):
+        margin = 1e-6 * (high - low)
+        if outside := [x[name] for x in settings if name in x and not low - margin <= x[name] <= high + margin]:
+            print(
+                f"warning: {name} = {outside[0]:g} is outside the training range, {low:g} to {high:g}", file=sys.stderr
+            )
+    return settings
 
 
 def data_for(model: ConceptModel, run: Path, source: str | None, labels: Path | None) -> Data:

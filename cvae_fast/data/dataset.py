@@ -1,7 +1,7 @@
 """Labelled pictures, split for training and testing."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,20 @@ class Data:
     @property
     def splits(self) -> list[Split]:
         return [split for split in (self.train, self.validation, self.test) if split is not None]
+
+    def without_constants(self) -> "Data":
+        """Without the concepts that have one value throughout, unless all have."""
+        labels = torch.cat([split.labels for split in self.splits])
+        kept = [i for i, column in enumerate(labels.T) if len(column[~column.isnan()].unique()) != 1]
+        if len(kept) in (0, len(self.variables)):
+            return self
+        parts = {name: getattr(self, name) for name in ("train", "validation", "test")}
+        return replace(
+            self,
+            variables=[self.variables[i] for i in kept],
+            left_out=(*self.left_out, *(name for i, name in enumerate(self.concepts) if i not in kept)),
+            **{name: split and replace(split, labels=split.labels[:, kept]) for name, split in parts.items()},
+        )
 
     @property
     def digest(self) -> str:

@@ -23,15 +23,6 @@ from cvae_fast.errors import InputError, listed
 def read_folder(
     archive: Archive, names: Sequence[str], given: Path | pd.DataFrame | None, problems: list[str]
 ) -> tuple[Source, Sheet, Parts | None]:
-    @contextmanager
-    def open_file(row: int) -> Iterator[Image.Image | Pixels]:
-        with archive.open(name := names[row]) as file:
-            if name.lower().endswith(".npy"):
-                yield channels_first(read_npy(file, name)[None])
-                return
-            with opened(file, name) as image:
-                yield image
-
     by_folders, found = splits.by_folders(names), [] if given is not None else sheets_in(archive)
     sheet: Sheet | None
     if given is not None:
@@ -47,7 +38,18 @@ def read_folder(
     parts = splits.agreed(names, by_folders, labels.parts_of(sheet, len(names)), _partition(archive, names, given))
     places = *archive.path.resolve().parts[-2:], names[0], *found, given.name if isinstance(given, Path) else ""
     faces = celeba.is_celeba(places, sheet.table.columns)
-    return Source(len(names), len(names), open_file, parallel=True, faces=faces), sheet, parts
+    source = Source(len(names), len(names), lambda row: picture_in(archive, names[row]), parallel=True, faces=faces)
+    return source, sheet, parts
+
+
+@contextmanager
+def picture_in(archive: Archive, name: str) -> Iterator[Image.Image | Pixels]:
+    with archive.open(name) as file:
+        if name.lower().endswith(".npy"):
+            yield channels_first(read_npy(file, name)[None])
+            return
+        with opened(file, name) as image:
+            yield image
 
 
 def sheets_in(archive: Archive) -> list[str]:

@@ -16,6 +16,7 @@ import pandas as pd
 from cvae_fast.causal.kinds import IDENTIFIER
 from cvae_fast.data.pixels import SUFFIXES
 from cvae_fast.errors import InputError, listed, needing, raise_together
+from cvae_fast.files import unguarded
 
 TEXT_SHEETS, OTHER_SHEETS = (".csv", ".tsv"), (".xlsx", ".jsonl", ".parquet")
 _DELIMITERS = ["\t", ";", ",", "|"]
@@ -110,7 +111,7 @@ def _split(text: str, delimiter: str, path: str | Path) -> Iterator[tuple[int, l
                 for cell in row if reader.line_num > line else ():
                     if 0 < cell.strip().count("\n") * (width - 1) <= cell.count(delimiter) and re.search(r"\d", cell):
                         raise csv.Error
-                yield line, [cell.strip() for cell in row]
+                yield line, [unguarded(cell.strip()) for cell in row]
                 width = max(width, len(row))
             line = reader.line_num + 1
     except csv.Error:

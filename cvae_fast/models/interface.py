@@ -104,7 +104,7 @@ class ConceptModel(nn.Module, ABC):
         """The pictures from their latents alone, `[B,C,H,W]` in 0..1."""
         batch = self.preparation.batch_of(images)
         result = torch.empty(batch.shape)
-        for part, x in zip(result.split(self._chunk_size), self._chunks(batch), strict=True):
+        for part, x in zip(result.split(self.chunk_size), self._chunks(batch), strict=True):
             part.copy_(self.autoencode(x))
         return result
 
@@ -115,7 +115,7 @@ class ConceptModel(nn.Module, ABC):
         batch = self.preparation.batch_of(images)
         pictures, values = torch.empty(batch.shape), settings_table(do, self.variables, len(batch))
         known = labels_table({} if labels is None else labels, self.variables, len(batch))
-        parts = (x.split(self._chunk_size) for x in (pictures, values, known))
+        parts = (x.split(self.chunk_size) for x in (pictures, values, known))
         for result, table, given, x in zip(*parts, self._chunks(batch), strict=True):
             latents = self.infer(x) if labels is None else self.infer_given(x, *self._targets(given))
             changed = self.intervene(latents, *self._targets(table))
@@ -124,13 +124,14 @@ class ConceptModel(nn.Module, ABC):
         return Pictures(pictures, self._on_levels(values))
 
     @torch.no_grad()
-    def sample(self, count: int, do: Settings | None = None, seed: int | None = None) -> Pictures:
-        """New pictures, from the distribution in which the concepts in `do` are set."""
+    def sample(self, count: int, do: Settings | None = None, seed: int | torch.Generator | None = None) -> Pictures:
+        """New pictures, from the distribution in which the concepts in `do` are set. A generator goes on from
+        one call to the next."""
         if count < 0:
             raise InputError(f"count must not be negative, got {count}")
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        generator = seed if seed is None or isinstance(seed, torch.Generator) else torch.Generator().manual_seed(seed)
         pictures, values = torch.empty(count, *self.image_shape), settings_table(do or {}, self.variables, count)
-        for result, table in zip(*(x.split(self._chunk_size) for x in (pictures, values)), strict=True):
+        for result, table in zip(*(x.split(self.chunk_size) for x in (pictures, values)), strict=True):
             latents = self.generate(*self._targets(table), generator)
             result.copy_(self.decode(latents))
             self._complete(table, latents)
@@ -204,12 +205,13 @@ class ConceptModel(nn.Module, ABC):
         return self.units.centre.device
 
     @property
-    def _chunk_size(self) -> int:
+    def chunk_size(self) -> int:
+        """How many pictures go through the networks together."""
         most = max(1, _PIXELS_PER_CHUNK // math.prod(self.image_shape))
         return min(_MOST_IN_CHUNK, most) if self.device.type == "cpu" else 8 * most
 
     def _chunks(self, batch: Tensor) -> Iterator[Tensor]:
-        return (as_floats(chunk.to(self.device)) for chunk in batch.split(self._chunk_size))
+        return (as_floats(chunk.to(self.device)) for chunk in batch.split(self.chunk_size))
 
     def _targets(self, table: Tensor) -> tuple[Tensor, Tensor]:
         return ~table.isnan().to(self.device), table.to(self.device).where(

@@ -3,6 +3,8 @@
 import json
 import warnings
 from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,15 @@ from cvae_fast.runs.workspace import building, workspace_of
 
 FORMAT = 2
 _HISTORY, _SEEN = "graph.history", "pictures.seen"
+
+
+def stamp() -> dict[str, str]:
+    """When something is made, and by which version."""
+    try:
+        version = metadata.version("cvae-fast")
+    except metadata.PackageNotFoundError:  # a checkout that is run without being installed
+        version = "unknown"
+    return {"date": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"), "version": version}
 
 
 def save(model: ConceptModel, folder: Path) -> None:

@@ -15,10 +15,12 @@ from cvae_fast.files import METRICS, TABLE_DIGESTS, TABLES, write_json, write_te
 from cvae_fast.models import methods
 from cvae_fast.runs.folder import read_config, read_scores
 from cvae_fast.runs.workspace import check_destination
+from cvae_fast.scoring.summary import latex_of
 
 _COLUMNS = {  # the heading, and the decimals
     "mic": ("MIC", 1),
     "tic": ("TIC", 1),
+    "obeyed": ("obeyed", 2),
     "cause_ratio": ("error ratio, causes", 3),
     "effect_ratio": ("error ratio, effects", 3),
     "psnr": ("PSNR", 1),
@@ -42,7 +44,7 @@ def compare(
     missing = [
         (method, seed)
         for (method, seed), run in runs.items()
-        if not _is_done(run, digest, method, {"seed": seed, "steps": steps, "batch_size": None})
+        if not _is_done(run, digest, method, {"seed": seed} | ({"steps": steps} if steps else {}))
     ]
     for method, seed in missing:
         train(method, seed, runs[method, seed])
@@ -50,12 +52,13 @@ def compare(
     return pd.DataFrame(rows).dropna(axis=1, how="all")
 
 
-def _is_done(run: Path, digest: str, method: str, schedule: dict[str, int | None]) -> bool:
+def _is_done(run: Path, digest: str, method: str, schedule: dict[str, int]) -> bool:
     if not run.exists():
         check_destination(run, overwrite=False)
         return False
     config = read_config(run)
-    if [config.get(key) for key in ("method", "training", "digest")] != [method, schedule, digest]:
+    chosen = {key: value for key, value in config.get("training", {}).items() if value is not None}
+    if [config.get("method"), chosen, config.get("digest")] != [method, schedule, digest]:
         raise InputError(f"{run} was trained on other data or with other settings; choose another folder with --out")
     if not (run / METRICS).exists():
         raise InputError(f"{run} was never scored; score it with: cvae-fast report {run}")
@@ -94,16 +97,7 @@ def write_tables(scores: pd.DataFrame, folder: Path) -> str:
         rows.append([str(method), *cells])
     markdown = [f"| {' | '.join(row)} |" for row in rows]
     markdown.insert(1, "|---|" + "--:|" * len(keys))
-    heading, *body = (" & ".join(row).replace("±", r"$\pm$") + r" \\" for row in rows)
-    latex = [
-        rf"\begin{{tabular}}{{l{'r' * len(keys)}}}",
-        r"\hline",
-        heading,
-        r"\hline",
-        *body,
-        r"\hline",
-        r"\end{tabular}",
-    ]
+    latex = latex_of(rows).splitlines()
     if matched := [str(name) for name in summary.index if methods.named(str(name)).unsupervised]:
         note = f"{', '.join(matched)}: latents were matched to concepts by the best assignment on training pictures."
         markdown, latex = [*markdown, "", note], [*latex, "", note]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -17,36 +18,48 @@ from cvae_fast.runs.format1 import pictures_seen
 
 
 class HeldOut:
-    """Every picture of `data` that the model has neither trained nor validated on: the test part of its own data,
-    and all of a new set. Pictures and labels are in the model's own terms."""
+    """The pictures of `data` in the model's own terms, numbered through all its parts.
+
+    `rows` are those that the model has neither trained nor validated on: the test part of its own data, and all of
+    a new set. `training` are those of the training part, which a judge may learn from.
+    """
 
     def __init__(self, model: ConceptModel, data: Data) -> None:
         if data.concepts != model.concepts:
             raise InputError(f"the model has the concepts {model.concepts}, but the data has {data.concepts}")
-        seen, splits = model.seen, data.splits
+        seen, keys = model.seen, np.concatenate([split.keys for split in data.splits])
         if seen is None and "digest" in model.origin and (seen := pictures_seen(data, model.origin["digest"])) is None:
             _check_unrelated(model, data)
-        elif seen is None:  # one of the authors' checkpoints, which trained on the published split
-            splits = [data.test]
-        unseen = (~np.isin(split.keys, [] if seen is None else seen) for split in splits)
-        self._parts = [(split, torch.from_numpy(np.flatnonzero(x))) for split, x in zip(splits, unseen, strict=True)]
-        labels = torch.cat([split.labels[rows] for split, rows in self._parts])
-        if not len(labels):
+        unseen = ~np.isin(keys, [] if seen is None else seen)
+        if seen is None and "digest" not in model.origin:  # the authors' checkpoints trained on the published split
+            unseen[: len(keys) - len(data.test)] = False
+        self.rows, self.training = torch.from_numpy(np.flatnonzero(unseen)), torch.arange(len(data.train))
+        if not len(self.rows):
             raise InputError("the run has trained on every one of these pictures, so none is left to score")
+        labels = torch.cat([split.labels for split in data.splits])
         self.labels = torch.stack([*map(_translated, labels.T, data.variables, model.variables)], 1)
-        self._own, self._wanted = data.preparation, model.preparation
+        self._splits, self._own, self._wanted = data.splits, data.preparation, model.preparation
 
-    def chunks(self) -> Iterator[Tensor]:
-        return (self._prepared(x) for split, rows in self._parts if len(rows) for x in split.chunks(rows))
+    def chunks(self, rows: Tensor) -> Iterator[Tensor]:
+        """The pictures in `rows`, which are in rising order, a few at a time."""
+        for split in self._splits:
+            if len(own := rows[(rows >= 0) & (rows < len(split))]):
+                yield from map(self._prepared, split.chunks(own))
+            rows = rows - len(split)
+
+    def take(self, rows: Tensor) -> Split:
+        distinct, places = rows.unique(return_inverse=True)
+        return Split(torch.cat([*self.chunks(distinct)])[places], self.labels[rows])
+
+    def choose(self, count: int, evenly: Tensor | None = None) -> Tensor:
+        """At most `count` of `rows`, always the same ones, and as few as can be that a judge has learned from.
+        `evenly` is a column of `labels`, whose levels are then about equally common."""
+        rows = self.rows[torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(0))]
+        rows = rows if evenly is None else rows[turns_of(evenly[rows]).argsort(stable=True)]
+        return rows[(rows < len(self.training)).byte().argsort(stable=True)][:count].sort().values
 
     def sample(self, count: int) -> Split:
-        """At most `count` of them, always the same ones."""
-        chosen = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(0))[:count].sort().values
-        images, first = [], 0
-        for split, rows in self._parts:
-            images.append(split.take(rows[chosen[(chosen >= first) & (chosen < first + len(rows))] - first])[0])
-            first += len(rows)
-        return Split(self._prepared(torch.cat(images)), self.labels[chosen])
+        return self.take(self.choose(count))
 
     def _prepared(self, images: Tensor) -> Tensor:
         own, wanted = self._own.span, self._wanted.span
@@ -55,6 +68,12 @@ class HeldOut:
                 ((own[0] + images * ((own[1] - own[0]) / 255) - wanted[0]) / (wanted[1] - wanted[0])).clamp(0, 1)
             )
         return self._wanted.batch_of(images)
+
+
+def turns_of(levels: Tensor) -> Tensor:
+    """How many earlier rows have each row's level; infinite where that is unknown."""
+    turns = pd.Series(levels.numpy()).groupby(levels.numpy()).cumcount()
+    return torch.tensor(turns.to_numpy(np.float64)).nan_to_num(torch.inf)
 
 
 def _check_unrelated(model: ConceptModel, data: Data) -> None:

@@ -1,4 +1,4 @@
-"""MIC and TIC (Reshef et al., 2011), and picture errors."""
+"""MIC and TIC (Reshef et al., 2011), F1, the Fréchet distance, and picture errors."""
 
 import math
 from bisect import bisect_left
@@ -16,9 +16,13 @@ _BLOCK = 96  # cuts handled together; small blocks skip most of the empty triang
 Integers = NDArray[np.intp]
 
 
+def as_numbers(values: ArrayLike | Tensor) -> NDArray[np.float64]:
+    return np.asarray(values.detach().cpu().double() if isinstance(values, Tensor) else values, dtype=np.float64)
+
+
 def mic_tic(x: ArrayLike | Tensor, y: ArrayLike | Tensor) -> tuple[float, float]:
     """The largest and the mean entry of the characteristic matrix of two vectors, both in 0..1."""
-    x, y = (np.asarray(v.detach().cpu().double() if isinstance(v, Tensor) else v, dtype=np.float64) for v in (x, y))
+    x, y = as_numbers(x), as_numbers(y)
     if x.ndim != 1 or x.shape != y.shape or len(x) < 2:
         raise InputError(f"mic_tic takes two vectors of one length, at least 2, got shapes {x.shape} and {y.shape}")
     if np.isnan(x).any() or np.isnan(y).any():
@@ -91,6 +95,27 @@ def _best_columns(
         for level in range(1, columns):
             least[level, first:last] = (cost + least[level - 1, :last]).min(1)
     return least[0, -1] - least[1:, -1]
+
+
+def f1(predicted: ArrayLike | Tensor, truth: ArrayLike | Tensor) -> float:
+    """The mean over the levels of 2·hits / (predicted + true), so that a rare level counts as much as a common one."""
+    predicted, truth = as_numbers(predicted), as_numbers(truth)
+    if predicted.ndim != 1 or predicted.shape != truth.shape or not len(truth):
+        raise InputError(f"f1 takes two vectors of one length, got shapes {predicted.shape} and {truth.shape}")
+    levels, places = np.unique(np.concatenate([predicted, truth]), return_inverse=True)
+    hits = np.bincount(places[: len(truth)], predicted == truth, len(levels))
+    return float(np.mean(2 * hits / np.bincount(places)))
+
+
+def frechet_distance(first: ArrayLike | Tensor, second: ArrayLike | Tensor) -> float:
+    """‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2(Σ₁Σ₂)^½) between two sets of features `[N,k]` and `[M,k]`, as in FID."""
+    first, second = as_numbers(first), as_numbers(second)
+    if first.ndim != 2 or first.shape[1:] != second.shape[1:] or min(len(first), len(second)) < 2:
+        raise InputError(f"frechet_distance takes features [N,k] and [M,k], got {first.shape} and {second.shape}")
+    # With Σ = RᵀR, the trace of the root is the sum of the singular values of R₁R₂ᵀ, whatever the ranks.
+    a, b = (np.linalg.qr(x - x.mean(0), mode="r") / math.sqrt(len(x) - 1) for x in (first, second))
+    spreads = np.square(a).sum() + np.square(b).sum() - 2 * np.linalg.norm(a @ b.T, "nuc")
+    return max(0.0, float(np.square(first.mean(0) - second.mean(0)).sum() + spreads))
 
 
 def psnr(images: Tensor, truth: Tensor) -> float:

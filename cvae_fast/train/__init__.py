@@ -1,9 +1,10 @@
 """`fit`: from labelled pictures to a trained model and its run folder."""
 
 import hashlib
+import math
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -57,21 +58,27 @@ def fit(
     extra: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
+    learning_rate: float | None = None,
+    loss_weights: Mapping[str, float] | None = None,
     device: str | torch.device = "auto",
     resume: bool = False,
     overwrite: bool = False,
     callback: Callback | None = None,
+    command: str | None = None,
 ) -> ConceptModel:
     """Learns the graph from the training labels, then the model from the pictures. With `out`, also scores
     it and writes a run folder. docs/training.md describes each option."""
     kind, started, target = methods.named(method), time.monotonic(), choose_device(device)
     if not isinstance(data, Data):
         raise TypeError(f"data must come from load_data, got {type(data).__name__}")
-    knowledge = Knowledge.of(data.concepts, require, forbid, tiers, graph)
+    stated = _as_lists(require, forbid, tiers, graph)
+    knowledge = Knowledge.of(data.concepts, **stated)
     options = Options(d, extra, encoder, decoder, networks, mechanism, knowledge)
-    schedule = Schedule(seed, steps, batch_size)
+    schedule = Schedule(
+        seed, steps, batch_size, None if learning_rate is None else float(learning_rate), _as_numbers(loss_weights)
+    )
     _check(options, schedule)
-    if not kind.takes_prior_knowledge and (require or forbid or tiers or graph is not None):
+    if not kind.takes_prior_knowledge and stated:
         raise InputError(f"the method {method} takes no prior knowledge of the graph")
     if resume and out is None:
         raise InputError("to resume, name the run folder with out=")
@@ -83,10 +90,13 @@ def fit(
         torch.enable_grad(),
     ):
         torch.default_generator.manual_seed(seed)
-        model, taught = _causal_model(kind, data, options, seed)
+        model, taught = _causal_model(kind, data, options, seed, is_first)
         model.to(target)
         _record_origin(model, data, method, options, schedule)
-        fingerprint = hashlib.sha256(repr([model.origin, sorted(model.graph.edges), model.config]).encode()).hexdigest()
+        known = knowledge.required.tolist(), knowledge.allowed.tolist()  # the same in whatever order it was stated
+        settings = [model.origin, known, sorted(model.graph.edges), model.config]
+        fingerprint = hashlib.sha256(repr(settings).encode()).hexdigest()
+        model.origin |= {"knowledge": stated, "made": folder.stamp() | {"command": command}}
 
         trainer = Trainer(model, taught, schedule, workspace, fingerprint, callback if is_first else None)
         recipe = model.recipe(len(data.train))
@@ -107,10 +117,12 @@ def fit(
     return model
 
 
-def _causal_model(kind: type[ConceptModel], data: Data, options: Options, seed: int) -> tuple[ConceptModel, Data]:
+def _causal_model(
+    kind: type[ConceptModel], data: Data, options: Options, seed: int, is_first: bool
+) -> tuple[ConceptModel, Data]:
     """The model with its graph and mechanisms, and the data that its networks learn from. Where labels are scarce,
     both include what can be read from the unlabelled pictures."""
-    readings = from_first_process(read_unlabelled(data)) if issubclass(kind, CausalVAE) else None
+    readings = from_first_process(read_unlabelled(data) if issubclass(kind, CausalVAE) and is_first else None)
     read = with_labels(data, readings.accepted(readings.values, readings.trusted)) if readings else data
 
     def learn_graph(mechanism: Mechanism) -> Graph:
@@ -125,6 +137,21 @@ def _causal_model(kind: type[ConceptModel], data: Data, options: Options, seed: 
     return model, data
 
 
+def _as_lists(
+    require: Edges, forbid: Edges, tiers: Iterable[Iterable[str]], graph: Edges | Graph | None
+) -> dict[str, Any]:
+    """The prior knowledge that was stated, as JSON holds it. What is malformed stays so, to be refused."""
+    parts = {"require": require, "forbid": forbid, "tiers": tiers, "graph": getattr(graph, "edges", graph)}
+    lists = {
+        key: [x if isinstance(x, str) else [*map(str, x)] for x in own] for key, own in parts.items() if own is not None
+    }
+    return {key: own for key, own in lists.items() if own or key == "graph"}
+
+
+def _as_numbers(loss_weights: Mapping[str, float] | None) -> dict[str, float] | None:
+    return {name: float(loss_weights[name]) for name in sorted(loss_weights)} if loss_weights else None
+
+
 def _check(options: Options, schedule: Schedule) -> None:
     if torch.get_default_dtype() != torch.float32:
         raise InputError(f"training needs torch's default dtype to be float32, and it is {torch.get_default_dtype()}")
@@ -135,6 +162,11 @@ def _check(options: Options, schedule: Schedule) -> None:
     for name, value in sizes.items():
         if value is not None and value < (least := int(name != "extra")):
             raise InputError(f"{name} must be at least {least}, got {value}")
+    if schedule.learning_rate is not None and not 0 < schedule.learning_rate < math.inf:
+        raise InputError(f"learning_rate must be a positive number, got {schedule.learning_rate}")
+    for name, weight in (schedule.loss_weights or {}).items():
+        if not 0 <= weight < math.inf:
+            raise InputError(f"the weight of {name!r} must be a number that is not negative, got {weight}")
 
 
 def _record_origin(model: ConceptModel, data: Data, method: str, options: Options, schedule: Schedule) -> None:

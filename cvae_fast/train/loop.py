@@ -16,6 +16,7 @@ from cvae_fast.files import CHECKPOINT, LOSSES
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.models.recipe import Recipe
 from cvae_fast.profiling import span
+from cvae_fast.train.adjusting import adjusted
 from cvae_fast.train.batches import Batches
 from cvae_fast.train.checkpoints import Position, read_checkpoint, restore, write_checkpoint
 from cvae_fast.train.devices import from_first_process, share_weights
@@ -44,6 +45,8 @@ class Schedule:
     seed: int
     steps: int | None = None
     batch_size: int | None = None
+    learning_rate: float | None = None
+    loss_weights: dict[str, float] | None = None
 
 
 class Trainer:
@@ -77,7 +80,9 @@ class Trainer:
         return self._resumed.seconds
 
     def run(self, recipe: Recipe) -> None:
-        recipe = replace(recipe, batch_size=self._schedule.batch_size or recipe.batch_size)
+        schedule = self._schedule
+        recipe = replace(recipe, batch_size=schedule.batch_size or recipe.batch_size)
+        recipe = adjusted(recipe, schedule.learning_rate, schedule.loss_weights, is_first=not self._recipes_done)
         if self._recipes_done < self._resumed.recipe:
             restore(self._tensors, self._model)
         else:

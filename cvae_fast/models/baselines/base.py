@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-import networkx as nx
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from cvae_fast.models.interface import GraphLearner, Latents, Options
 from cvae_fast.models.recipe import Recipe
 from cvae_fast.nets.encoder import Features, log_deviation_of
 from cvae_fast.nets.parts import Groups
+from cvae_fast.scoring.disentanglement import best_pairs
 from cvae_fast.scoring.metrics import mic_tic
 
 _MATCHING_ROWS = 1000
@@ -123,11 +124,8 @@ class Baseline(BackboneModel):
 
 def best_assignment(code: Tensor, labels: Tensor) -> Tensor:
     """A different column of `code` for each column of `labels`, so that their MICs have the largest sum."""
-    n = labels.shape[1]
-    pairs: nx.Graph[int] = nx.Graph()
+    mics = np.zeros((labels.shape[1], code.shape[1]))
     for i, label in enumerate(labels.T):
-        known = ~label.isnan()
-        for j, latent in enumerate(code[known].T):
-            pairs.add_edge(i, n + j, weight=mic_tic(latent, label[known])[0] if known.sum() > 1 else 0)
-    matched = sorted(map(sorted, nx.max_weight_matching(pairs, maxcardinality=True)))
-    return torch.tensor([latent - n for _, latent in matched])
+        if (known := ~label.isnan()).sum() > 1:
+            mics[i] = [mic_tic(latent, label[known])[0] for latent in code[known].T]
+    return torch.tensor([latent for _, latent in best_pairs(mics)])

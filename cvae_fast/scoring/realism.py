@@ -1,0 +1,74 @@
+"""Whether edited pictures look like real ones: three plain statistics, with nothing trained."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, interpolate, max_pool2d, pad, unfold
+
+_VISIBLE = 0.02  # a smaller change in a pixel, of 0..1, is none
+_SIDE, _PATCH, _CHANGED_PATCHES = 32, 6, 8
+_BANK_PICTURES, _BANK_PATCHES = 400, 8192
+_TOLERANCE = 0.01  # of a change's squared size: a fault that small is no fault
+_WHITENING_FLOOR = 0.01
+
+
+class Realism:
+    """Holds patches of the `real` pictures `[N,C,H,W]`, in colours that are whitened so that an odd hue counts."""
+
+    def __init__(self, real: Tensor) -> None:
+        small = _small(real[:: -(-len(real) // _BANK_PICTURES)])
+        colours = (small - small.mean(0)).movedim(1, 0).flatten(1)
+        variances, axes = torch.linalg.eigh(colours @ colours.T + 1e-6 * torch.eye(len(colours)))
+        self._whitening = axes * (variances / variances[-1] + _WHITENING_FLOOR).rsqrt()
+        patches = self._patches(small, stride=1)
+        # A blank patch, or one that every picture has, is needed only once.
+        interest = ((patches - patches.mean(0)).norm(dim=2) * patches.std(2).nan_to_num()).flatten().sqrt() + 1e-6
+        count, generator = min(len(interest), _BANK_PATCHES), torch.Generator().manual_seed(0)
+        self._bank = patches.flatten(0, 1)[torch.multinomial(interest, count, generator=generator)]
+
+    def scores(self, results: Tensor, given: Tensor, real: Tensor) -> dict[str, float | None]:
+        """Against `real` pictures, where the `given` ones have changed. All are None if those were handed back."""
+        change = (results - given).abs().mean(1, keepdim=True)
+        if change.max() < _VISIBLE:
+            return dict.fromkeys(("sharpness", "seams", "novelty"))
+        focus = max_pool2d(change, 3, 1, 1).square()
+        ours, theirs = ((focus * _laplacian(x)).sum().item() for x in (results, real))
+        return {
+            "sharpness": ours / max(theirs, 1e-12),
+            "seams": _seams(results) - _seams(real),
+            "novelty": self._novelty(results, given, real),
+        }
+
+    def _novelty(self, results: Tensor, given: Tensor, real: Tensor) -> float:
+        """The distance from the most changed patches to the nearest real ones, results ÷ real: a geometric mean."""
+        after, before, true = (self._patches(_small(x), stride=2) for x in (results, given, real))
+        changes, places = (after - before).square().sum(2).topk(min(_CHANGED_PATCHES, after.shape[1]), 1)
+        ours, theirs = (
+            torch.cdist(x.take_along_dim(places[..., None], 1).flatten(0, 1), self._bank).amin(1).square()
+            + _TOLERANCE * changes.mean().clamp(min=1e-6)
+            for x in (after, true)
+        )
+        return (ours / theirs).log().mean().div(2).exp().item()
+
+    def _patches(self, small: Tensor, stride: int) -> Tensor:
+        size = min(_PATCH, small.shape[2]), min(_PATCH, small.shape[3])
+        return unfold(torch.einsum("bchw,cd->bdhw", small, self._whitening), size, stride=stride).mT
+
+
+def _small(images: Tensor) -> Tensor:
+    scale = min(1, _SIDE / max(images.shape[2:]))
+    return interpolate(images, [max(1, round(side * scale)) for side in images.shape[2:]], mode="area")
+
+
+def _laplacian(images: Tensor) -> Tensor:
+    x = pad(images, (1, 1, 1, 1), mode="replicate")
+    return (x.diff(2, 2)[..., 1:-1] + x.diff(2, 3)[..., 1:-1, :]).abs().mean(1, keepdim=True)
+
+
+def _seams(images: Tensor) -> float:
+    """The share of the gradient's energy that lies in abrupt straight steps along rows or columns."""
+    length, straight, total = max(3, max(images.shape[2:]) // 10), 0.0, 1e-12
+    for steps in (x.diff(dim=2) for x in (images, images.mT) if x.shape[2] > 1):
+        along = pad(avg_pool2d(steps, (1, min(length, steps.shape[3])), 1).abs().mean(1), (0, 0, 1, 1))
+        straight += (along[:, 1:-1] - 2 * along[:, 2:].maximum(along[:, :-2])).relu().square().mean().item()
+        total += steps.square().mean().item()
+    return straight / total

@@ -1,0 +1,45 @@
+"""A method's recipe, with the user's learning rate and loss weights."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cvae_fast.errors import InputError
+from cvae_fast.models.recipe import Recipe, Stage, Terms
+
+USUAL_RATE = 1e-3  # every method's, for its encoder
+_LATER_TERMS = {"denoising"}  # of a recipe that may follow the first
+
+
+def adjusted(
+    recipe: Recipe, learning_rate: float | None, weights: Mapping[str, float] | None, is_first: bool
+) -> Recipe:
+    """Each group's rate is tuned against the others', so all move in proportion. Weights multiply the method's own."""
+    factor, make_local = (learning_rate or USUAL_RATE) / USUAL_RATE, recipe.local_optimiser
+
+    def local_optimiser() -> torch.optim.Optimizer:
+        assert make_local
+        optimiser = make_local()
+        for group in optimiser.param_groups:
+            group["lr"] *= factor
+        return optimiser
+
+    stages = [
+        Stage(
+            partial(_weighted, terms, weights, is_first) if weights else terms,
+            [group | {"lr": group["lr"] * factor} for group in groups],
+            starts,
+        )
+        for terms, groups, starts in recipe.stages
+    ]
+    return replace(recipe, stages=stages, local_optimiser=make_local and local_optimiser)
+
+
+def _weighted(terms: Terms, weights: Mapping[str, float], is_first: bool, *batch: Tensor) -> dict[str, Tensor]:
+    found = terms(*batch)
+    for name in weights.keys() - found.keys() - _LATER_TERMS if is_first else ():
+        raise InputError(f"this run's loss has no term {name!r}; its terms are {', '.join(found)}")
+    return {name: weights.get(name, 1) * term for name, term in found.items()}
