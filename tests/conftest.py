@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 import cvae_fast
@@ -41,9 +42,12 @@ def bars_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bars_run(bars_folder, tmp_path_factory):
-    """A run that is trained well enough to test what it has learned."""
-    run = tmp_path_factory.mktemp("runs") / "bars"
-    cvae_fast.fit(cvae_fast.load_data(bars_folder), out=run, steps=900)
+    """A run that is trained well enough to test what it has learned. xdist's workers share one."""
+    base = tmp_path_factory.getbasetemp()
+    run = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "bars_run"
+    with FileLock(run.with_suffix(".lock")):
+        if not run.exists():
+            cvae_fast.fit(cvae_fast.load_data(bars_folder), out=run, steps=900)
     return run
 
 

@@ -65,7 +65,7 @@ def history_figure(graph: Graph) -> Figure:
     """|A| during graph learning, before the search over orders. Rows are causes."""
     moments = history_moments(graph)
     figure, panels = _panels([*moments], 5, 2.6)
-    names = [f"{name} {i}" for i, name in enumerate(graph, 1)] if len(graph) <= MOST_CONCEPTS else []
+    names = [f"{name} ({i})" for i, name in enumerate(graph, 1)] if len(graph) <= MOST_CONCEPTS else []
     for axes, strengths in zip(panels, moments.values(), strict=True):
         axes.imshow(strengths, cmap="Blues", aspect="auto", vmin=0, vmax=1, interpolation="none")
         axes.set_xticks(range(len(names)), [str(i + 1) for i in range(len(names))])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from matplotlib import rc_context
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -50,7 +51,7 @@ def grid(rows: Sequence[Sequence[Cell]]) -> Figure:
             box = (left, left + _CELL, top + tall, top)
             axes.imshow(np.asarray(to_pil(cell.image).convert("RGB")), extent=box, interpolation="none", aspect="auto")
             axes.add_patch(Rectangle((left, top), _CELL, tall, fill=False, edgecolor="0.8", linewidth=0.6))
-            axes.text(left, top - 0.03, cell.title, size=7.5, weight="bold", va="bottom")
+            axes.text(left, top - 0.03, cell.title, size=7.5, va="bottom")
             axes.text(left, top + tall + 0.04, cell.caption, size=7, va="top")
         top += tall + _LINE * caption_lines + 2 * _GAP
     return lettered(figure)
@@ -78,8 +79,8 @@ def _drawing() -> Iterator[None]:
 
 
 def save_vectors(figure: Figure, path: Path) -> None:
-    """As .pdf or .svg."""
-    with _drawing():
+    """As .pdf, or as .svg whose text the viewer sets in its own fonts."""
+    with _drawing(), rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Creator": SIGNATURE})
 
 

@@ -54,13 +54,13 @@ def layout_of(graph: Graph) -> Layout:
         size = _LETTER * max(map(width_of, own)) + 2 * _PADDING, _LINE * len(own) + 1.5 * _PADDING
         links.add_node(name, layer=depth[name], size=size)
     for cause, effect in graph.edges:
-        passed = [(cause, effect, layer) for layer in range(depth[cause] + 1, depth[effect])]
-        for item in passed:
-            links.add_node(item, layer=item[2], size=_LABEL if item is passed[0] else (0, 0))
-        routes[cause, effect] = [cause, *passed, effect]
+        between = range(depth[cause] + 1, depth[effect])
+        for layer in between:
+            links.add_node((cause, effect, layer), layer=layer, size=_LABEL if layer == between[0] else (0, 0))
+        routes[cause, effect] = [cause, *((cause, effect, layer) for layer in between), effect]
         nx.add_path(links, routes[cause, effect])
     layers = [[x for x in links if links.nodes[x]["layer"] == layer] for layer in range(max(depth.values()) + 1)]
-    sizes, x = dict(links.nodes(data="size")), _across(links, layers)
+    sizes, x = {item: links.nodes[item]["size"] for item in links}, _across(links, layers)
     heights = np.array([max(sizes[item][1] for item in layer) for layer in layers])
     tops = np.cumsum(heights + _DOWN) - heights - _DOWN + _PADDING
     band = {item: (tops[i], tops[i] + heights[i]) for i, layer in enumerate(layers) for item in layer}

@@ -2,11 +2,12 @@
 
 import base64
 import io
-import math
+from collections.abc import Iterator
 from typing import Any
 
 import networkx as nx
 import numpy as np
+import torch
 from torch import Tensor
 
 from cvae_fast.causal.variables import Numbers
@@ -33,23 +34,26 @@ def examples(model: ConceptModel, images: Tensor) -> list[dict[str, Any]]:
     variables = model.variables[:MOST_CONCEPTS]
     sweeps = [sweep_of(model, i, _MOST_LEVELS if x.levels else _FRAMES).numpy() for i, x in enumerate(variables)]
     images = images[: np.clip(_NUMBERS // (sum(map(len, sweeps)) * images[0].numel()), *_PICTURES)]
-    return [
-        {"given": png_of(image), "sliders": [_slider(model, image, i, sweep, own[i]) for i, sweep in enumerate(sweeps)]}
-        for image, own in zip(images, model.encode(images).double().numpy(), strict=True)
-    ]
+    readings = model.encode(images).double().numpy().T
+    sliders = [_sliders(model, images, i, sweep, variables[i].nearest(readings[i])) for i, sweep in enumerate(sweeps)]
+    return [{"given": png_of(image), "sliders": own} for image, *own in zip(images, *sliders, strict=True)]
 
 
-def _slider(model: ConceptModel, image: Tensor, concept: int, sweep: Numbers, own: float) -> dict[str, Any]:
-    """It starts at the picture's `own` value, which is one of its frames."""
-    name, own = model.concepts[concept], model.variables[concept].nearest(np.array([own]))[0]
-    values = np.unique([*sweep, own])
-    result = model.counterfactual(image.expand(len(values), *image.shape), {name: values})
+def _sliders(
+    model: ConceptModel, images: Tensor, concept: int, sweep: Numbers, own: Numbers
+) -> Iterator[dict[str, Any]]:
+    """One for each picture. It starts at the picture's `own` value, which is one of its frames."""
+    name, stops = model.concepts[concept], [np.unique([*sweep, value]) for value in own]
+    counts = [*map(len, stops)]
+    result = model.counterfactual(images.repeat_interleave(torch.tensor(counts), 0), {name: np.concatenate(stops)})
     descendants = nx.descendants(model.graph, name)
     shown = [concept, *(i for i, other in enumerate(model.concepts) if other in descendants)]
-    return {
-        "names": [model.concepts[i] for i in shown],
-        "start": int(values.searchsorted(own)),
-        "strip": values.searchsorted(sweep[:: math.ceil((len(sweep) - 1) / (_STRIP - 1)) or 1]).tolist(),
-        "frames": [*map(png_of, result.images)],
-        "values": [[model.variables[i].text_of(row[i]) for i in shown] for row in result.values.tolist()],
-    }
+    strip = np.unique(np.quantile(sweep, np.linspace(0, 1, _STRIP), method="nearest"))
+    for start, stop, frames, values in zip(own, stops, *(x.split(counts) for x in result), strict=True):
+        yield {
+            "names": [model.concepts[i] for i in shown],
+            "start": int(stop.searchsorted(start)),
+            "strip": stop.searchsorted(strip).tolist(),
+            "frames": [*map(png_of, frames)],
+            "values": [[model.variables[i].text_of(row[i]) for i in shown] for row in values.tolist()],
+        }

@@ -29,20 +29,20 @@ def wrapped(text: str, width: int) -> list[str]:
 
 def fonts_for(text: str) -> list[str]:
     """matplotlib's font, and then any installed ones that have the letters which it lacks."""
-    families = [*rcParams["font.family"]]
-    missing = {ord(x) for x in text if x.isprintable()} - _letters_in(
-        font_manager.findfont(font_manager.FontProperties())
-    )
-    for font in font_manager.fontManager.ttflist if missing else ():
-        if missing and font.style == "normal" and "Last Resort" not in font.name and missing & _letters_in(font.fname):
-            families.append(font.name)
-            missing -= _letters_in(font.fname)
+    families, manager = [*rcParams["font.family"]], font_manager.fontManager
+    missing = {ord(x) for x in text if x.isprintable()} - _letters_in(manager.findfont(font_manager.FontProperties()))
+    for file in sorted(font_manager.findSystemFonts(), key=lambda x: ("Regular" not in x, x)) if missing else ():
+        if missing and missing & _letters_in(file):
+            manager.addfont(file)  # matplotlib's own list lacks any that were installed after its first use
+            families.append(font_manager.get_font(file).family_name)
+            missing -= _letters_in(file)
     return families
 
 
 @cache
 def _letters_in(file: str) -> frozenset[int]:
     try:
-        return frozenset(font_manager.get_font(file).get_charmap())
-    except (OSError, RuntimeError):  # removed since matplotlib listed it
+        font = font_manager.get_font(file)
+        return frozenset(font.get_charmap() if font.scalable else ())
+    except (OSError, RuntimeError):  # not a font that FreeType reads
         return frozenset()

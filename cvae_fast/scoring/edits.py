@@ -12,7 +12,7 @@ from cvae_fast.causal.variables import Binary, Categorical, Numbers
 from cvae_fast.data.pixels import as_floats
 from cvae_fast.data.scenes import Scene
 from cvae_fast.models.interface import ConceptModel
-from cvae_fast.scoring.held_out import HeldOut
+from cvae_fast.scoring.held_out import HeldOut, spread
 from cvae_fast.scoring.metrics import error_ratio
 from cvae_fast.scoring.pairs import Pairs
 from cvae_fast.scoring.realism import Realism
@@ -53,6 +53,7 @@ class Edits:
         before = np.where(np.isnan(labels), judged, labels)
         do = {variable.name: (targets := self._targets(i, before[:, i]))}
         result = model.counterfactual(given, do)
+        ratio: float | None
         # The judge's errors on real pictures are not the model's.
         if self._scene:
             wanted = real_values = self._scene.counterfactual(before, do)
@@ -67,7 +68,8 @@ class Edits:
         scores: dict[str, Any] = dict.fromkeys(("obeyed", "judge_skill", "effectiveness", "minimality", "disturbs"))
         scores |= dict.fromkeys(("reversibility", "sharpness", "seams", "novelty"))
         scores |= {"edits": int(asks.sum()), "obeyed_by_level": {}, "error_ratio": ratio}
-        given, results, wanted = given[asks], result.images[asks], wanted[asks]
+        given, results, real = (x[torch.from_numpy(asks)] for x in (given, result.images, real))
+        wanted = wanted[asks]
         if not asks.any():
             return scores, results
 
@@ -88,7 +90,7 @@ class Edits:
             if len(others := np.flatnonzero(~self._downstream[i])):
                 worst = others[excess[others].argmax()]
                 scores |= {"minimality": float(excess[worst] / obeyed), "disturbs": model.concepts[worst]}
-        return scores | self._realism.scores(results, given, real[asks]), results
+        return scores | self._realism.scores(results, given, real), results
 
     def _targets(self, i: int, before: Numbers) -> Numbers:
         """Another level, or another picture's value. A simulator knows the truth over the whole range."""
@@ -118,11 +120,11 @@ class Edits:
 
     def _reversibility(self, i: int, given: Tensor, there: Numbers, back: Numbers) -> dict[str, float]:
         """The distance from the given pictures after setting the concept and setting it back, over that of one edit."""
-        few = slice(None, None, -(-len(given) // _CYCLED))
-        images, distances = given[few], []
-        for values in [there[few], back[few]] * max(CYCLES):
+        given = images = spread(given, _CYCLED)
+        distances = []
+        for values in [spread(there, _CYCLED), spread(back, _CYCLED)] * max(CYCLES):
             images = self._model.counterfactual(images, {self._model.concepts[i]: values}).images
-            distances.append((images - given[few]).abs().mean().item())
+            distances.append((images - given).abs().mean().item())
         return {str(cycles): distances[2 * cycles - 1] / max(distances[0], 1e-12) for cycles in CYCLES}
 
 

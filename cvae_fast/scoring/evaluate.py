@@ -19,7 +19,7 @@ from cvae_fast.models.interface import ConceptModel
 from cvae_fast.scoring import disentanglement
 from cvae_fast.scoring.doubts import doubts
 from cvae_fast.scoring.edits import CYCLES, SOMEWHAT_OBEYED, Edits
-from cvae_fast.scoring.held_out import HeldOut
+from cvae_fast.scoring.held_out import HeldOut, spread
 from cvae_fast.scoring.judge import Judge, real_examples
 from cvae_fast.scoring.metrics import as_numbers, f1, frechet_distance, mic_tic, psnr
 from cvae_fast.scoring.realism import Realism
@@ -67,7 +67,7 @@ def evaluate(
     sets = {
         "samples": [featured(model.sample(len(images), seed=0).images)],
         "counterfactuals": edited,
-        "real": [featured(as_floats(x)) for x in held_out.chunks(others[:: max(1, len(others) // len(images))])],
+        "real": [featured(as_floats(x)) for x in held_out.chunks(spread(others, len(images)))],
     }
     scores = {
         **{key: _mean([own[key] for own in concepts.values()]) for key in ("obeyed", "mic", "mic_ceiling", "tic")},
@@ -115,10 +115,9 @@ def _reading_scores(variable: Variable, values: Numbers, labels: Numbers, trunca
     scores: dict[str, float | None] = dict.fromkeys(("mic", "mic_ceiling", "tic", "error", "accuracy", "f1"))
     if len(labels) < 2:
         return scores
-    every = -(-len(labels) // _MOST_RANKED)
     # The published figures for the built-in scenes are against the integers in the authors' file names.
-    ranked = (np.trunc(labels) if truncate else labels)[::every]
-    (mic, tic), (ceiling, _) = mic_tic(values[::every], ranked), mic_tic(ranked, ranked)
+    ranked = spread(np.trunc(labels) if truncate else labels, _MOST_RANKED)
+    (mic, tic), (ceiling, _) = mic_tic(spread(values, _MOST_RANKED), ranked), mic_tic(ranked, ranked)
     scores |= {"mic": 100 * mic, "mic_ceiling": 100 * ceiling, "tic": 100 * tic}
     if variable.levels:
         read, true = variable.nearest(values), variable.nearest(labels)

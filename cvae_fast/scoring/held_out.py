@@ -3,18 +3,21 @@
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from cvae_fast.causal.variables import Variable
+from cvae_fast.causal.variables import Numbers, Variable
 from cvae_fast.data.dataset import Data, Split
 from cvae_fast.data.pixels import as_bytes
 from cvae_fast.errors import InputError, listed
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.runs.format1 import pictures_seen
+
+Rows = TypeVar("Rows", Tensor, Numbers)
 
 
 class HeldOut:
@@ -68,6 +71,11 @@ class HeldOut:
                 ((own[0] + images * ((own[1] - own[0]) / 255) - wanted[0]) / (wanted[1] - wanted[0])).clamp(0, 1)
             )
         return self._wanted.batch_of(images)
+
+
+def spread(rows: Rows, most: int) -> Rows:
+    """At most so many, at even steps."""
+    return rows[:: max(1, -(-len(rows) // most))]
 
 
 def turns_of(levels: Tensor) -> Tensor:

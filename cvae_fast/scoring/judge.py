@@ -15,7 +15,7 @@ from cvae_fast.data.scenes import Scene
 from cvae_fast.scoring.held_out import HeldOut, turns_of
 from cvae_fast.scoring.shortcuts import Shortcuts, shortcuts_in
 
-_LONGEST_SIDE, _MOST_PICTURES, _MOST_NUMBERS, _SIMULATED = 64, 6000, 1 << 26, 2000
+_LONGEST_SIDE, _MOST_PICTURES, _MOST_NUMBERS, _SIMULATED = 64, 6000, 1 << 26, 1600
 _BATCH, _EPOCHS, _STEPS, _RATE, _DECAY = 32, 10, (40, 600), 4e-3, 0.1
 _WIDTHS, _GRID = (16, 32, 128), 8
 

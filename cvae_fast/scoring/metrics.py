@@ -113,7 +113,7 @@ def frechet_distance(first: ArrayLike | Tensor, second: ArrayLike | Tensor) -> f
     if first.ndim != 2 or first.shape[1:] != second.shape[1:] or min(len(first), len(second)) < 2:
         raise InputError(f"frechet_distance takes features [N,k] and [M,k], got {first.shape} and {second.shape}")
     # With Σ = RᵀR, the trace of the root is the sum of the singular values of R₁R₂ᵀ, whatever the ranks.
-    a, b = (np.linalg.qr(x - x.mean(0), mode="r") / math.sqrt(len(x) - 1) for x in (first, second))
+    a, b = (np.asarray(np.linalg.qr(x - x.mean(0), mode="r")) / math.sqrt(len(x) - 1) for x in (first, second))
     spreads = np.square(a).sum() + np.square(b).sum() - 2 * np.linalg.norm(a @ b.T, "nuc")
     return max(0.0, float(np.square(first.mean(0) - second.mean(0)).sum() + spreads))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, one_hot
 
 from cvae_fast.causal.graph import Graph
+from cvae_fast.scoring.held_out import spread
 
 _ROWS, _BINS = 1024, 16
 _EXACT = 0.12  # in deviations: how far the effect is from that of the picture with the nearest causes
@@ -22,7 +23,7 @@ def shortcuts_in(graph: Graph, pictures: Tensor, labels: Tensor) -> Shortcuts | 
     rows = (~labels.isnan()).all(1).nonzero()[:, 0]
     if len(rows) < 2 * _BINS:
         return None
-    rows, names = rows[:: -(-len(rows) // _ROWS)], list(graph)
+    rows, names = spread(rows, _ROWS), list(graph)
     values = ((labels[rows] - labels[rows].mean(0)) / labels[rows].std(0)).nan_to_num()
     effects = torch.zeros(len(names), dtype=torch.bool)
     for i, name in enumerate(names):

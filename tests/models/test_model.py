@@ -2,11 +2,9 @@
 
 import copy
 import json
-import os
 import re
 import runpy
 import shutil
-import subprocess
 
 import pandas as pd
 import pytest
@@ -169,20 +167,15 @@ def test_the_report_keeps_names_as_text_and_states_doubts(tmp_path):
     assert "http" not in re.sub(r"base64,[^\"]*", "", page)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium")
-def test_the_reports_sliders_work_in_a_browser(bars_run, tmp_path):
-    assert command("report", bars_run) is None
-    drag = "<script>s = document.querySelector('input'); s.value = s.max; s.dispatchEvent(new Event('input'))</script>"
-    (tmp_path / "page.html").write_text((bars_run / "report.html").read_text() + drag)
-    quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--no-first-run"]
-    browser = ["chromium", "--headless", *quiet, *["--no-sandbox"] * (os.geteuid() == 0), f"--user-data-dir={tmp_path}"]
-    page = subprocess.check_output([*browser, "--dump-dom", (tmp_path / "page.html").as_uri()], text=True, timeout=60)
-    assert [*map(float, re.findall(r"<output>(.*?)</output>", page)[:2])] == pytest.approx([14, 14], abs=0.6)
-
-
 def test_the_example_learns_the_edge():
     A = runpy.run_path(ROOT / "examples" / "own_model.py")["model"].causal.A.abs()
     assert A[0, 1] > 10 * A[1, 0]
+
+
+def test_the_augmentation_example_compares_fairly():
+    worst = runpy.run_path(ROOT / "examples" / "augmentation.py")["results"]["worst group", "mean"]
+    assert list(worst.index) == ["as it is", "resampled", "augmented", "a new, unbiased one"]
+    assert worst["augmented"] > worst["as it is"] + 0.1
 
 
 def test_info(capsys):

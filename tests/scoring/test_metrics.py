@@ -34,3 +34,51 @@ def test_a_constant_scores_zero():
 def test_bad_vectors(y):
     with pytest.raises(ValueError, match="mic_tic"):
         cf.metrics.mic_tic([1, 2, 3], y)
+
+
+FACTORS = np.random.default_rng(0).normal(size=(4000, 2))
+MIXED = FACTORS @ np.array([[1, 1], [1, -1]])
+NOISE = np.random.default_rng(1).normal(size=(4000, 3))
+
+
+def test_mcc_ignores_order_sign_scale_and_spare_codes():
+    assert cf.metrics.mcc(np.c_[NOISE, -3 * FACTORS[:, ::-1] + 7], FACTORS) == pytest.approx(1)
+    assert cf.metrics.mcc(MIXED, FACTORS) == pytest.approx(0.5**0.5, abs=0.02)
+    assert cf.metrics.mcc(FACTORS[:, [0, 0]], FACTORS) == pytest.approx(0.5, abs=0.02)
+    assert cf.metrics.mcc(np.ones((4000, 2)), FACTORS) == 0
+
+
+def test_dci_tells_its_three_faults_apart():
+    assert cf.metrics.dci(-FACTORS[:, ::-1], FACTORS) == pytest.approx((1, 1, 1), abs=0.01)
+    assert cf.metrics.dci(MIXED, FACTORS) == pytest.approx((0, 0, 1), abs=0.01)
+    # Each factor is the sum of two codes of the four: one bit of the possible two.
+    halves = np.c_[FACTORS + NOISE[:, :2], FACTORS - NOISE[:, :2]]
+    assert cf.metrics.dci(halves, FACTORS) == pytest.approx((1, 0.5, 1), abs=0.01)
+    assert cf.metrics.dci(NOISE, FACTORS).informativeness < 0.01
+    assert cf.metrics.dci(np.ones((4000, 2)), FACTORS) == (0, 0, 0)
+
+
+def test_dci_is_perfect_for_factors_that_go_together():
+    factors = np.c_[FACTORS[:, 0], FACTORS[:, 0] + 0.1 * FACTORS[:, 1]]
+    assert cf.metrics.dci(factors, factors) == pytest.approx((1, 1, 1), abs=0.01)
+
+
+def test_f1_counts_a_rare_level_fully():
+    assert cf.metrics.f1([0] * 100, [0] * 98 + [1] * 2) == pytest.approx(98 / 198)
+    assert cf.metrics.f1([0, 2, 1, 0, 0, 1], [0, 1, 2, 0, 1, 2]) == pytest.approx(0.8 / 3)
+
+
+def test_the_frechet_distance_has_its_closed_form():
+    assert cf.metrics.frechet_distance(MIXED, MIXED + np.array([3, 4])) == pytest.approx(25)
+    first, second = FACTORS * [1, 3], MIXED * [2, 1] + NOISE[:, :1]
+    a, b = np.cov(first.T), np.cov(second.T)
+    spreads = np.trace(a + b) - 2 * np.sqrt(np.linalg.eigvals(a @ b).real).sum()
+    assert cf.metrics.frechet_distance(first, second) == pytest.approx(spreads + np.sum((first - second).mean(0) ** 2))
+    wide = NOISE.reshape(4, -1)  # far more features than rows
+    assert cf.metrics.frechet_distance(wide, 2 * wide - wide.mean(0)) == pytest.approx(wide.var(0, ddof=1).sum())
+
+
+@pytest.mark.parametrize("metric", ["mcc", "dci", "f1", "frechet_distance"])
+def test_shapes_that_do_not_match(metric):
+    with pytest.raises(cf.InputError, match="got"):
+        getattr(cf.metrics, metric)(FACTORS, NOISE[:9])

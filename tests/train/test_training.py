@@ -24,7 +24,7 @@ from cvae_fast.train import loop
 from cvae_fast.train.batches import Batches
 from cvae_fast.train.optimisers import Optimisers
 from cvae_fast.train.step import Step
-from tests.samples import command
+from tests.samples import bar_values, command, draw_bars
 
 QUICK = ("--graph", "cause:effect", "--steps", 150, "--device", "cpu")
 CHECKPOINT_OFTEN = (
@@ -114,6 +114,58 @@ def test_overwriting_when_asked_and_the_callback(bars_folder, unbroken, tmp_path
     assert not cf.load(run).graph.edges
     assert [(progress.step, progress.steps) for progress in seen] == [(50, 60), (60, 60)]
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_resuming_needs_the_same_prior_knowledge(tmp_path, monkeypatch):
+    """The paper's procedure starts without edges, so its graph says nothing of what it was told."""
+
+    def stop(_):
+        raise KeyboardInterrupt
+
+    values = bar_values(60)
+    data, options = (
+        cf.load_data(draw_bars(values), values),
+        {"out": tmp_path / "run", "method": "causalvae-paper", "steps": 2},
+    )
+    forbidden = [("effect", "cause"), ("other", "cause")]
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        cf.fit(data, **options, forbid=forbidden, callback=stop)
+    for others in ({"forbid": forbidden[:1]}, {"forbid": forbidden, "learning_rate": 0.01}):
+        with pytest.raises(cf.InputError, match="other data or settings"):
+            cf.fit(data, **options, **others, resume=True)
+    cf.fit(data, **options, forbid=forbidden[::-1], resume=True)
+    assert cf.load(tmp_path / "run").origin["knowledge"] == {"forbid": [["other", "cause"], ["effect", "cause"]]}
+
+
+@pytest.mark.parametrize("method", ["conditional-vae", "original"])
+def test_the_learning_rate_scales_every_step_and_weights_scale_their_terms(method):
+    def after_one_step(**options):
+        seen = []
+        model = cf.fit(data, method=method, steps=1, callback=seen.append, **options)
+        return nn.utils.parameters_to_vector(x.contiguous() for x in model.parameters()), seen[0].losses
+
+    values = bar_values(60)
+    data = cf.load_data(draw_bars(values), values)
+    (usual, losses), (double, _), (triple, _) = (after_one_step(learning_rate=x) for x in (None, 0.002, 0.003))
+    assert (double - usual).abs().max() > 1e-5
+    torch.testing.assert_close(triple - double, double - usual, atol=1e-6, rtol=0)
+    weighted = after_one_step(loss_weights={"reconstruction": 3})[1]
+    assert weighted == pytest.approx(losses | {"reconstruction": 3 * losses["reconstruction"]})
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--loss-weight", "kll=2", "no term 'kll'; its terms are reconstruction, "),
+        ("--loss-weight", "label", "TERM=NUMBER"),
+        ("--loss-weight", "label=-1", "not negative"),
+        ("--learning-rate", "nan", "a positive number"),
+    ],
+)
+def test_bad_rates_and_weights(bars_folder, tmp_path, option, value, message):
+    assert message in command("train", bars_folder, "--method", "beta-vae", option, value, "--out", tmp_path / "run")
+    assert not list(tmp_path.iterdir())
 
 
 # The same thread count on both sides: the label stages' many steps would magnify a difference in rounding.
