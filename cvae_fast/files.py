@@ -36,10 +36,15 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def is_empty(folder: Path) -> bool:
+    """But for hidden files, such as a killed process leaves, and what a new volume holds."""
+    return all(x.name.startswith(".") or x.name == "lost+found" for x in folder.iterdir())
+
+
 @contextmanager
 def filling(out: Path) -> Iterator[Path]:
     """A hidden folder whose contents appear in `out`, which must be new or empty, if the block succeeds."""
-    if (existed := out.exists()) and (not out.is_dir() or any(x.name != "lost+found" for x in out.iterdir())):
+    if (existed := out.exists()) and (not out.is_dir() or not is_empty(out)):
         raise InputError(f"{out} already exists and is not empty; choose another place")
     out.mkdir(parents=True, exist_ok=True)
     try:

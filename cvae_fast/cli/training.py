@@ -66,7 +66,7 @@ def progress_bar() -> Iterator[tuple[Callable[[str], None], Callable[[Progress],
 
 def command_line() -> str:
     """As it was typed, but for the home folder: run folders get shared."""
-    home, line = Path.home(), shlex.join(["cvae-fast", *sys.argv[1:]])
+    home, line = Path.home(), shlex.join(["cvae-fast", *sys.argv[1:]]).encode(errors="replace").decode()
     return re.sub(rf"(?<=[ '=]){re.escape(str(home))}(?=[/ ']|$)", "~", line) if home.name else line
 
 

@@ -1,6 +1,7 @@
 """Any number of picture files, a batch at a time."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -16,6 +17,8 @@ from cvae_fast.data.pixels import SUFFIXES, opened
 from cvae_fast.data.preparation import Preparation
 from cvae_fast.data.source import Piece, Source, batch_of
 from cvae_fast.errors import InputError, raise_together
+
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps the stray bytes of a file's name
 
 
 def holds_many(path: Path) -> bool:
@@ -41,6 +44,7 @@ class PictureFiles:
             # A zip's names may start at the root of the disk, and ours must not lead out of a folder.
             self._files |= {(place.relative_to(root) / x.lstrip("/")).as_posix(): (archive, x) for x in names}
         self.names = list(self._files)
+        raise_together([f"the name {x!a} is not UTF-8; rename it" for x in self.names if _UNDECODED.search(x)])
 
     def batches(self, preparation: Preparation, size: int) -> Iterator[tuple[list[str], Tensor]]:
         """Names, and uint8 pictures. The first that cannot be read ends it."""

@@ -38,5 +38,5 @@ class Mixture(nn.Module):
         uniform = torch.rand(count, generator=generator).to(self.shares.device)
         normal = torch.randn(count, self.centres.shape[1], 1, generator=generator).to(self.shares.device)
         bounds = self.shares.cumsum(0)
-        chosen = torch.searchsorted(bounds, uniform * bounds[-1])
+        chosen = torch.searchsorted(bounds, uniform * bounds[-1]).clamp(max=len(bounds) - 1)
         return self.centres[chosen] + (self.factors[chosen] @ normal)[..., 0]

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cvae_fast.errors import InputError
-from cvae_fast.files import CHECKPOINT, CONFIG, LOSSES, RUN_FILES, UNFINISHED, WEIGHTS
+from cvae_fast.files import CHECKPOINT, CONFIG, LOSSES, RUN_FILES, UNFINISHED, WEIGHTS, is_empty
 
 
 def workspace_of(out: Path) -> Path:
@@ -23,7 +23,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
         raise InputError(f"{nearest} exists and is not a run folder; choose another place")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"{nearest} cannot be written to; choose another place")
-    if not out.exists() or all(x.name.startswith(".") or x.name == "lost+found" for x in out.iterdir()):
+    if not out.exists() or is_empty(out):
         return
     if not _holds_a_run(out):
         raise InputError(f"{out} exists and is not a run folder; choose another place")

@@ -44,7 +44,7 @@ _LIMITS = (
         "edits",
         lambda x: x >= _FEWEST_EDITS,
         f"At least {_FEWEST_EDITS} edits of each concept were scored.",
-        "Only {value} edits of {name} could be scored, which is too few to trust.",
+        "Too few edits of {name} could be scored to trust them: {value}.",
     ),
     Limit(
         "judge_skill",

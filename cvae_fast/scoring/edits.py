@@ -21,7 +21,7 @@ CYCLES = (1, 10)
 SOMEWHAT_OBEYED = 0.1  # below this, an edit would earn the other scores by doing nothing
 _LEAST_CHANGE = 0.25  # in deviations; a continuous concept that is asked to move less is not asked to change
 _MOST_EXCUSED = 0.5  # of the miss of no edit, however poorly the judge reads real pictures
-_FEWEST_FOR_A_LEVEL, _CYCLED = 16, 6
+_FEWEST_FOR_A_LEVEL, _CYCLED, _LOOKED_AT = 16, 6, 128
 
 
 class Edits:
@@ -69,7 +69,7 @@ class Edits:
         scores |= dict.fromkeys(("reversibility", "sharpness", "seams", "novelty"))
         scores |= {"edits": int(asks.sum()), "obeyed_by_level": {}, "error_ratio": ratio}
         given, results, real = (x[torch.from_numpy(asks)] for x in (given, result.images, real))
-        wanted = wanted[asks]
+        wanted, before = wanted[asks], before[asks]
         if not asks.any():
             return scores, results
 
@@ -86,11 +86,12 @@ class Edits:
         excess = (misses.mean(0) - floor).clip(min=0)
         scores["effectiveness"] = float(excess[self._downstream[i]].mean())
         if obeyed >= SOMEWHAT_OBEYED:
-            scores["reversibility"] = self._reversibility(i, given, wanted[:, i], before[asks, i])
+            scores["reversibility"] = self._reversibility(i, given, wanted[:, i], before[:, i])
             if len(others := np.flatnonzero(~self._downstream[i])):
                 worst = others[excess[others].argmax()]
                 scores |= {"minimality": float(excess[worst] / obeyed), "disturbs": model.concepts[worst]}
-        return scores | self._realism.scores(results, given, real), results
+        even = _evenly(before[:, i] if variable.levels else np.zeros(len(before)))
+        return scores | self._realism.scores(results[even], given[even], real[even]), results
 
     def _targets(self, i: int, before: Numbers) -> Numbers:
         """Another level, or another picture's value. A simulator knows the truth over the whole range."""
@@ -139,6 +140,13 @@ def deviations(model: ConceptModel) -> Numbers:
 def against_simulator(result: Tensor, scene: Scene, images: Tensor, values: Tensor, do: dict[str, Any]) -> float:
     """The error ratio of `result`, the counterfactual under `do` of `images`, which `scene` drew from `values`."""
     return error_ratio(result, as_floats(scene.render(scene.counterfactual(values, do))), images)
+
+
+def _evenly(levels: Numbers) -> Tensor:
+    """As many rows from each level. If most edits added a thing, its edges would pass for noise."""
+    groups = [np.flatnonzero(levels == level) for level in np.unique(levels)]
+    count = max(1, min(len(levels), _LOOKED_AT) // len(groups))
+    return torch.from_numpy(np.concatenate([x[np.arange(count) * len(x) // count] for x in groups]))
 
 
 def _obeyed(misses: Numbers, unedited: Numbers, floor: float) -> float:

@@ -108,6 +108,7 @@ def _labelled(variables: Sequence[Variable], held_out: HeldOut) -> tuple[Tensor,
     """From the training part. If there are too many, those with rare levels come first."""
     rows = held_out.training[torch.randperm(len(held_out.training), generator=torch.Generator().manual_seed(0))]
     labels = held_out.labels[rows]
+    # A continuous concept has one level: known.
     turns = [turns_of(x if variable.levels else x * 0) for x, variable in zip(labels.T, variables, strict=True)]
     most = min(_MOST_PICTURES, _MOST_NUMBERS // reduced(held_out.take(rows[:1]).images).numel())
     count = min(max(1, int((~labels.isnan()).any(1).sum())), most)

@@ -21,8 +21,10 @@ class Pairs:
     def __init__(self, held_out: HeldOut, downstream: Tensor) -> None:
         self._held_out, self._rng = held_out, np.random.default_rng(0)
         self._table = pd.DataFrame(held_out.labels.numpy()).dropna()
-        self._groups = [self._grouped(i, np.flatnonzero(~own).tolist()) for i, own in enumerate(downstream.numpy())]
-        self._are_true = self._tell_apart([*self._table]) and self._labels_decide_pictures()
+        self._are_true = self._tell_apart([*self._table])
+        if self._are_true:
+            self._groups = [self._grouped(i, np.flatnonzero(~own).tolist()) for i, own in enumerate(downstream.numpy())]
+            self._are_true = self._labels_decide_pictures()
 
     def of(self, concept: int, rows: Tensor) -> tuple[Tensor, Tensor] | None:
         """Those of the `rows` that have a partner, and one for each: a held-out one if there is any."""

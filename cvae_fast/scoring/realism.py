@@ -5,16 +5,17 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate, max_pool2d, pad, unfold
 
 from cvae_fast.scoring.held_out import spread
+from cvae_fast.scoring.judge import reduced
 
 _VISIBLE = 0.02  # a smaller change in a pixel, of 0..1, is none
 _SIDE, _PATCH, _CHANGED_PATCHES = 32, 6, 8
-_BANK_PICTURES, _BANK_PATCHES, _MOST_RESULTS = 400, 8192, 128
+_BANK_PICTURES, _BANK_PATCHES = 400, 8192
 _TOLERANCE = 0.01  # of a change's squared size: a fault that small is no fault
 _WHITENING_FLOOR = 0.01
 
 
 class Realism:
-    """Holds patches of the `real` pictures `[N,C,H,W]`, in colours that are whitened so that an odd hue counts."""
+    """Holds patches of the `real` pictures, which may be `reduced`. Colours are whitened, so that odd hues count."""
 
     def __init__(self, real: Tensor) -> None:
         small = _small(spread(real, _BANK_PICTURES))
@@ -29,7 +30,6 @@ class Realism:
 
     def scores(self, results: Tensor, given: Tensor, real: Tensor) -> dict[str, float | None]:
         """Against `real` pictures, where the `given` ones have changed. All are None if those were handed back."""
-        results, given, real = (spread(x, _MOST_RESULTS) for x in (results, given, real))
         change = (results - given).abs().mean(1, keepdim=True)
         if change.max() < _VISIBLE:
             return dict.fromkeys(("sharpness", "seams", "novelty"))
@@ -58,6 +58,7 @@ class Realism:
 
 
 def _small(images: Tensor) -> Tensor:
+    images = reduced(images)
     scale = min(1, _SIDE / max(images.shape[2:]))
     return interpolate(images, [max(1, round(side * scale)) for side in images.shape[2:]], mode="area")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from cvae_fast.errors import InputError
 from cvae_fast.models.recipe import Recipe, Stage, Terms
 
-USUAL_RATE = 1e-3  # every method's, for its encoder
+_USUAL_RATE = 1e-3  # every method's, for its encoder
 _LATER_TERMS = {"denoising"}  # of a recipe that may follow the first
 
 
@@ -18,7 +18,7 @@ def adjusted(
     recipe: Recipe, learning_rate: float | None, weights: Mapping[str, float] | None, is_first: bool
 ) -> Recipe:
     """Each group's rate is tuned against the others', so all move in proportion. Weights multiply the method's own."""
-    factor, make_local = (learning_rate or USUAL_RATE) / USUAL_RATE, recipe.local_optimiser
+    factor, make_local = (learning_rate or _USUAL_RATE) / _USUAL_RATE, recipe.local_optimiser
 
     def local_optimiser() -> torch.optim.Optimizer:
         assert make_local

@@ -116,6 +116,8 @@ def test_nothing_is_replaced_unasked_or_left_half_written(bars_run, photos, tmp_
     assert "give --out a folder" in command("intervene", bars_run, photos, "--set", "cause=4", "--out", "new.png")
     assert "nowhere does not exist" in command("encode", bars_run, "nowhere")
     assert files_in(tmp_path) == before
+    (photos / "z.png").rename(photos / "caf\udce9.png")
+    assert "is not UTF-8" in command("encode", bars_run, photos)
     assert not (tmp_path / "new").exists()
     assert command("encode", bars_run, photos / "a.png", "--out", "values.csv", "--overwrite") is None
     assert len(pd.read_csv("values.csv")) == 1

@@ -17,7 +17,7 @@ import torch
 import cvae_fast as cf
 from cvae_fast.runs import format1
 from cvae_fast.runs.folder import FORMAT
-from tests.samples import draw_bars, write_bars
+from tests.samples import command, draw_bars, write_bars
 
 FOLDER = Path(__file__).with_name("saved_runs")
 RUNS = [json.loads(line) for file in sorted(FOLDER.iterdir()) for line in file.read_text().splitlines()]
@@ -44,6 +44,14 @@ def results(run, folder):
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run['config']['format']}-{run['config']['method']}")
 def test_a_released_run_gives_the_same_results_even_when_saved_again(run, tmp_path):
     assert results(run, tmp_path) == pytest.approx(run["results"], abs=2e-3, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:a run of format 1 does not record")
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_released_run_gets_a_report(number, tmp_path):
+    results(next(run for run in RUNS if run["config"]["format"] == number), tmp_path)
+    assert command("report", tmp_path, write_bars(tmp_path / "new", 40)) is None
+    assert "Setting cause is not obeyed" in (tmp_path / "report.html").read_text()
 
 
 def test_the_current_format_has_such_runs():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from torch.nn.functional import avg_pool2d, interpolate
 
 import cvae_fast as cf
 from cvae_fast.scoring.held_out import HeldOut
+from cvae_fast.scoring.judge import reduced
 from cvae_fast.scoring.pairs import Pairs
 from cvae_fast.scoring.realism import Realism
 from tests.samples import bar_values, command, draw_bars
@@ -104,6 +106,11 @@ def test_blocks_and_noise_show_in_smooth_pictures():
     assert noisy["sharpness"] > 2
 
 
+def test_realism_takes_the_judges_reduced_pictures_of_any_shape():
+    real, given, results = torch.rand(3, 20, 1, 10, 127, generator=torch.Generator().manual_seed(0))
+    assert Realism(reduced(real)).scores(results, given, given)["novelty"] == pytest.approx(1, abs=0.1)
+
+
 def test_an_untrained_model_is_doubted_and_told_so(bars_run, tmp_path, capsys):
     values = bar_values(200)
     np.savez(tmp_path / "bars.npz", images=draw_bars(values), labels=values.to_numpy())
@@ -125,13 +132,16 @@ def test_a_rare_level_has_a_low_ceiling_and_must_be_obeyed_itself(monkeypatch):
     values = bar_values(4000).assign(other=12.0 * (np.arange(4000) % 46 == 0))
     model, data = untrained(values)
 
-    def only_removes(images, do):
-        new = lengths(images)
-        new[:, 2] = new[:, 2].minimum(torch.tensor(do.get("other", 12.0)))
+    def counterfactual(images, do, adds):
+        new, ((name, values),) = lengths(images), do.items()
+        column, values = new[:, model.concepts.index(name)], torch.tensor(values)
+        column.copy_(values if adds else column.minimum(values))
         return model.sample(0)._replace(images=draw_bars(new) / 255, values=new)
 
     monkeypatch.setattr(model, "read", lengths)
-    monkeypatch.setattr(model, "counterfactual", only_removes)
+    monkeypatch.setattr(model, "counterfactual", partial(counterfactual, adds=True))
+    assert not any("Setting" in doubt for doubt in scores_of(model, data)["doubts"])
+    monkeypatch.setattr(model, "counterfactual", partial(counterfactual, adds=False))
     scores = scores_of(model, data)
     own, share = scores["concepts"]["other"], data.test.labels[:, 2].mean().item() / 12
     bits = -share * np.log2(share) - (1 - share) * np.log2(1 - share)
