@@ -42,10 +42,9 @@ def test_a_dependence_is_an_edge_and_never_confidently_reversed(rng, kind):
 
 @pytest.mark.parametrize(("count", "levels_are_the_cause"), [(2, False), (5, False), (2, True), (5, True)])
 def test_each_kind_has_its_own_likelihood(rng, count, levels_are_the_cause):
-    """The noise is skewed, since levels plus Gaussian noise fit as well turned round."""
     amount, noise, levels = rng.uniform(0, count, 2000), rng.normal(size=2000), rng.integers(count, size=2000)
     rated = (amount + 0.4 * noise).astype(int).clip(0, count - 1)
-    table = {"a": levels, "b": 2 * levels + np.exp(noise / 2)} if levels_are_the_cause else {"a": amount, "b": rated}
+    table = {"a": levels, "b": 2 * levels + noise} if levels_are_the_cause else {"a": amount, "b": rated}
     assert only_edge(table)["ends"] == "ab"
 
 

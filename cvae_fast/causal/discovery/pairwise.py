@@ -19,6 +19,7 @@ _OUTLYING = 0.005  # of the rows, at each end
 _MARGINS = (0.002, 0.02)  # how far a limit may lie beyond the values seen, as a fraction of their range
 _USUAL_GAIN, _STRICTNESS = 0.005, 10  # nats that Gaussian noise seems to gain by chance, and the price of more
 _VARYING_SPREAD = 0.03  # nats that it must gain; with it for nothing, any dependence on levels fits both ways
+_ANY_CURVE = 0.006  # nats against levels as the effect: a curve fits them whichever is the cause, so a tie says little
 _LEAST_SPREAD = 0.15  # of the average one
 
 
@@ -58,7 +59,8 @@ def saturates(cause: Tensor, effect: Tensor) -> bool:
 def gain(cause: Tensor, effect: Tensor, others: Tensor, is_measured: bool) -> float:
     """The nats for each row that `cause` saves beside the `others` `[k,N]`, by the likelihood for the effect's kind."""
     surprise, effect = _additive_surprise if is_measured else _surprise_at_levels, _standard(effect)
-    return surprise(others, effect) - surprise(torch.cat([others, _standard(cause)[None]]), effect)
+    saved = surprise(others, effect) - surprise(torch.cat([others, _standard(cause)[None]]), effect)
+    return saved - _ANY_CURVE * (not is_measured)
 
 
 def residuals(inputs: Tensor, targets: Tensor) -> Tensor:
