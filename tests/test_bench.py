@@ -43,6 +43,8 @@ def test_a_failure_is_shown_whole_even_if_its_step_then_hangs(tmp_path):
     assert (outcome.status, outcome.ok) == ("timed out", False)
     assert "assert (1 + 1) == 3" in outcome.first_failure()
     assert "later" not in outcome.first_failure()
+    failed = run(Step("fails", [sys.executable, "-c", "exit('why')"]), 30)
+    assert (failed.ok, failed.record()["last line"]) == (False, "why")
     assert run(Step("absent", ["no-such-tool"], optional=True), 1).ok
 
 

@@ -21,7 +21,7 @@ DATA = cf.load_data(IMAGES, VALUES)
 UNSUPERVISED = ["beta-vae", "ladder-vae", "causalvae-unsup"]
 
 
-@pytest.mark.parametrize("method", [*UNSUPERVISED, "dc-ign", "conditional-vae"])
+@pytest.mark.parametrize("method", [*UNSUPERVISED, "dc-ign", "conditional-vae", "causalvae-paper"])
 def test_each_learns_the_pictures_and_obeys_the_interface(method, tmp_path):
     trained = cf.fit(DATA, out=tmp_path / "run", method=method, steps=1000 if method == "dc-ign" else 300)
     model = cf.load(tmp_path / "run")

@@ -29,13 +29,16 @@ def drawn(name, shape):
     return torch.tensor(numbers * (2 / max(1, fan_in)) ** 0.5, dtype=torch.float32)
 
 
-def results(run, folder):
+def written(run, folder):
     tensors = {name: drawn(name, shape) for name, shape in run["shapes"].items()}
     tensors |= {name: torch.tensor(values) for name, values in run["values"].items()}
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(run["config"]))
-    cf.load(folder).save(folder / "again")
-    model, images = cf.load(folder / "again"), draw_bars([[5, 5, 11]])
+    return folder
+
+
+def results(model):
+    images = draw_bars([[5, 5, 11]])
     changed = model.counterfactual(images, {"cause": 12})
     pictures = torch.cat([model.reconstruct(images), changed.images])[..., 3::8, 5::6]
     return torch.cat([model.encode(images).flatten(), changed.values.flatten(), pictures.flatten()]).tolist()
@@ -43,13 +46,15 @@ def results(run, folder):
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run['config']['format']}-{run['config']['method']}")
 def test_a_released_run_gives_the_same_results_even_when_saved_again(run, tmp_path):
-    assert results(run, tmp_path) == pytest.approx(run["results"], abs=2e-3, rel=1e-3)
+    (model := cf.load(written(run, tmp_path))).save(tmp_path / "again")
+    for each in (model, cf.load(tmp_path / "again")):
+        assert results(each) == pytest.approx(run["results"], abs=2e-3, rel=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:a run of format 1 does not record")
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))
 def test_a_released_run_gets_a_report(number, tmp_path):
-    results(next(run for run in RUNS if run["config"]["format"] == number), tmp_path)
+    written(next(run for run in RUNS if run["config"]["format"] == number), tmp_path)
     assert command("report", tmp_path, write_bars(tmp_path / "new", 40)) is None
     assert "Setting cause is not obeyed" in (tmp_path / "report.html").read_text()
 
