@@ -82,16 +82,19 @@ class Confidence:
         """Hidden causes and feedback seldom spare one part of a table, and where they fail many checks, an edge
         that passes its own has probably been lucky. The checks are that noise is additive, and that two parents
         without an edge are independent given their own."""
-        edges, tests, place = self._edges, self._tests, {i: k for k, i in enumerate(nx.topological_sort(self._dag))}
+        edges, tests = self._edges, self._tests
         effects = [i for i in self._dag if edges[:, i].any() and tests.can_test(i)]
         misfits = [not tests.left_in_noise(family_of(edges, i)).is_additive for i in effects]
-        apart = {
-            (j, k) for i in self._dag for j, k in combinations(sorted(self._dag.pred[i], key=place.__getitem__), 2)
-        }
-        joinings = [(j, family_of(edges, k, j)) for j, k in sorted(apart) if not edges[j, k]]
-        self._scorer.fit(family for _, family in joinings)
-        missed = [self._scorer.evidence_for(*joining) > _DECISIVE for joining in joinings]
-        return all(sum(failed) < max(2, _MOST_FAILED * len(failed)) for failed in (misfits, missed))
+        return all(sum(x) < max(2, _MOST_FAILED * len(x)) for x in (misfits, [*self._missed_edges.values()]))
+
+    @cached_property
+    def _missed_edges(self) -> dict[tuple[int, int], bool]:
+        """For each two parents without an edge, whether they depend on each other even so."""
+        place = {i: k for k, i in enumerate(nx.topological_sort(self._dag))}
+        pairs = {pair for i in self._dag for pair in combinations(sorted(self._dag.pred[i], key=place.__getitem__), 2)}
+        joined = {(j, k): family_of(self._edges, k, j) for j, k in sorted(pairs) if not self._edges[j, k]}
+        self._scorer.fit(joined.values())
+        return {(j, k): self._scorer.evidence_for(j, family) > _DECISIVE for (j, k), family in joined.items()}
 
     def _grounds(self, cause: int, effect: int) -> tuple[bool, bool]:
         """Whether something identifies the direction, and whether the noise fits in neither.
@@ -102,12 +105,15 @@ class Confidence:
         tests, is_compelled = self._tests, bool(self._compelled[cause, effect])
         complete = self._is_complete(cause) and self._is_complete(effect)
         if not tests.can_test(effect):
-            return is_compelled and complete, False
+            near = {cause, *self._dag.pred[cause], *self._dag.pred[effect]}
+            holds_here = not any(missed for pair, missed in self._missed_edges.items() if near.issuperset(pair))
+            return is_compelled and complete and holds_here, False
         families = family_of(self._edges, effect), family_of(self._edges, cause, effect)
         (forward, backward), one_way = map(tests.left_in_noise, families), tests.is_one_way(*families)
         fits = forward.is_additive or one_way
         misfit = not (fits or forward.scaled.is_negligible or (tests.can_test(cause) and backward.scaled.is_negligible))
-        return fits and complete and (is_compelled or (one_way and tests.are_measured(cause, effect))), misfit
+        by_collider = is_compelled and (fits or forward.nearly_fits)
+        return complete and (by_collider or (one_way and tests.are_measured(cause, effect))), misfit
 
     def _has_all_parents(self, i: int) -> bool:
         return self._tests.is_complete(

@@ -43,7 +43,7 @@ def oriented(edges: Mask, samples: Mask, allowed: Mask, columns: Columns, tests:
         if is_measured:
             if limited := pairwise.saturates(a, b) - pairwise.saturates(b, a):  # all else takes it for an even cause
                 return limited / 2
-            if tests.is_one_way(forward, Family(cause, tuple(sorted([*shared, effect])))):
+            if max(votes) > 0 and tests.is_one_way(forward, Family(cause, tuple(sorted([*shared, effect])))):
                 return None
         own = (shares[cause, effect] - shares[effect, cause]) / max(shares[cause, effect] + shares[effect, cause], 1e-3)
         return fmean([*map(math.tanh, votes), *[own] * is_measured])

@@ -17,6 +17,7 @@ from cvae_fast.causal.discovery.regression import RESOLUTION, Mechanism
 
 _DEGREE = 4
 _BY_CHANCE, _PLAIN_Z = 4.0, 10.0  # standard deviations
+_NEARLY = 0.03  # nats for each row, which a rough mechanism may leave
 _NEGLIGIBLE, _MISSED = 0.02, 0.05  # nats for each row: an approximate fit leaves the first, and a missing parent more
 
 
@@ -40,6 +41,10 @@ class LeftInNoise(NamedTuple):
     @property
     def is_additive(self) -> bool:
         return self.additive.is_negligible or self.is_exact
+
+    @property
+    def nearly_fits(self) -> bool:
+        return self.scaled.nats < _NEARLY
 
     @property
     def is_exact(self) -> bool:
