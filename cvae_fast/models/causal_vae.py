@@ -164,6 +164,15 @@ class CausalVAE(BackboneModel):
     def edit(self, images: Tensor, before: Latents, after: Latents) -> Tensor:
         return self.editor.edit(self, images, before, after)
 
+    def render(self, latents: Latents) -> Tensor:
+        """The extra latents hold some of a subtle concept, so a drawn picture may show another level. It is edited."""
+        pictures, coding = self.decode(latents), self.scm.coding
+        if not (subtle := self.editor.subtle & coding.discrete).any():
+            return pictures
+        seen, states = self.infer(pictures), coding.likeliest(latents.z)
+        wrong = subtle & (coding.likeliest(seen.z) != states)
+        return self.edit(pictures, seen, seen._replace(z=self.z.set_to(seen.z, states, wrong, torch.inf)))
+
     def intervene(self, latents: Latents, chosen: Tensor, values: Tensor) -> Latents:
         states = self.scm.coding.likeliest(latents.z)
         result = self.scm.intervene(states, chosen, self.scm.coding.states_of(values))

@@ -133,7 +133,7 @@ class ConceptModel(nn.Module, ABC):
         pictures, values = torch.empty(count, *self.image_shape), settings_table(do or {}, self.variables, count)
         for result, table in zip(*(x.split(self.chunk_size) for x in (pictures, values)), strict=True):
             latents = self.generate(*self._targets(table), generator)
-            result.copy_(self.decode(latents))
+            result.copy_(self.render(latents))
             self._complete(table, latents)
         return Pictures(pictures, self._on_levels(values))
 
@@ -170,6 +170,10 @@ class ConceptModel(nn.Module, ABC):
 
     def autoencode(self, images: Tensor) -> Tensor:
         return self.decode(self.infer(images))
+
+    def render(self, latents: Latents) -> Tensor:
+        """The pictures of latents that `generate` drew."""
+        return self.decode(latents)
 
     def infer_given(self, images: Tensor, known: Tensor, labels: Tensor) -> Latents:
         return self.intervene(self.infer(images), known, labels)

@@ -1,5 +1,7 @@
 """Pictures that their labels describe only in part."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -97,3 +99,12 @@ def test_the_denoiser_edits_is_saved_and_resumes_with_the_same_bits(tmp_path, mo
     assert torch.equal(result, unbroken.counterfactual(images, {"dark": 1}).images)
     assert cf.metrics.error_ratio(result, images / 2, images) < 0.15
     torch.testing.assert_close(model.counterfactual(images, {"dark": 0}).images, images)
+
+    with monkeypatch.context() as patch:  # a sample that comes out bright is edited
+        drawn, decode = [images], model.decode
+        patch.setattr(model, "decode", lambda latents: drawn.pop() if drawn else decode(latents))
+        assert cf.metrics.error_ratio(model.sample(50, {"dark": 1}, seed=0).images, images / 2, images) < 0.15
+
+    idle = replace(model.config.editing.gentle, step_size=0)  # then it falls to the bold sweep
+    model.editor.denoiser._settings = replace(model.config.editing, gentle=idle)
+    assert cf.metrics.error_ratio(model.counterfactual(images, {"dark": 1}).images, images / 2, images) < 0.3
