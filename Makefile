@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests' models are too small to keep several threads busy.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# Debian's and Colab's Python may lack ensurepip; their own pip then fills the environment.
+WITHOUT_ENSUREPIP := { $(PYTHON) -m venv --without-pip .venv && $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; }
 NATIVE := $(shell find csrc -type f)
 
 .PHONY: demo test quick-test lint format bench gpu-check install
@@ -37,6 +39,6 @@ gpu-check:
 install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py constraints.txt CMakeLists.txt $(NATIVE)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv || $(WITHOUT_ENSUREPIP)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -9,7 +9,7 @@ _LONG_TABLE = 10_000  # rows
 class Settings:
     hidden: int = 48
     joint_units: int = 20  # of those, which read all the parents
-    knot_slope: float = 4.0  # at first, of the others; their bends cover this many standard deviations:
+    knot_slope: float = 2.5  # at first, of the others; their bends cover this many standard deviations:
     knot_span: float = 4.5
     replicas: int = 32  # bootstrap copies of the mechanisms
     quantiles: int = 512  # of each noise, for sampling

@@ -88,6 +88,7 @@ class Editing:
     guidance: float = 0.8
     feedback: tuple[float, float] = (1.5, 3.0)  # for a concept that is set, and for one that should stay
     held_within: float = 0.7  # beyond this degree, a concept that should stay may drift
+    colour_guided: float = 0.3  # of the guidance's hue; in full it leaves coloured blots
     largest_push: float = 1.0  # that guidance gives a pixel, in the pictures' standard deviations
     # A pixel that has moved by the first amount loses this fraction of its old detail, and by the second all of it.
     dropped_at: tuple[float, float] = (0.1, 0.35)

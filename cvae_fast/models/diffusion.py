@@ -134,6 +134,7 @@ class Diffusion(nn.Module):
                 self.network(target, level, z.flat(x)) for x in (wanted, wanted - (1 + binary) * push / strength)
             )
             guidance = grid.pictures(strength[..., None] * (clean - nearby))
+            guidance = guidance.mean(1, keepdim=True).lerp(guidance, settings.colour_guided)
             limit = (1 + guidance.square().mean(1, keepdim=True) / settings.largest_push**2).rsqrt()
             denoised = grid.pictures(clean) + limit * guidance
             if iteration >= sweep.redraws:
