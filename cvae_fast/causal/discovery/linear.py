@@ -92,19 +92,16 @@ class _Search:
         count = _CELLS_IN_TRIALS // n**2
         while True:
             edges, costs = self.edges(covariance, orders)
-            costs += _BROKEN_RULE * (self._required & (orders.argsort(1)[:, :, None] > orders.argsort(1)[:, None])).sum(
-                (1, 2)
-            )
+            places = orders.argsort(1)
+            costs += _BROKEN_RULE * (self._required & (places[:, :, None] > places[:, None])).sum((1, 2))
             stalls, least = (stalls + 1) * int(costs.min() > least - 0.5), costs.min().item()
             if stalls == _STALLS or not edges.any((1, 2)).all():
                 return orders[costs.argmin(), None]
             kept = (costs < least + self._edge_cost / 2).nonzero()[:, 0]
             chosen, each = kept[torch.randint(len(kept), (count,), generator=generator)], torch.arange(count)
-            reaches = torch.linalg.inv(torch.eye(n) - edges[chosen].double()) > 0.5
-            cause, effect = torch.unravel_index(
-                edges[chosen].flatten(1).float().multinomial(1, generator=generator)[:, 0], (n, n)
-            )
-            place = orders[chosen].argsort(1)
+            reaches, place = torch.linalg.inv_ex(torch.eye(n) - edges[chosen].double())[0] > 0.5, places[chosen]
+            turning = edges[chosen].flatten(1).float().multinomial(1, generator=generator)[:, 0]
+            cause, effect = torch.unravel_index(turning, (n, n))
             ahead = (place < place[each, cause, None]) | reaches[each, :, effect]
             ahead[each, cause] = False
             orders = torch.cat([orders[costs.argmin(), None], (place + n * ~ahead).argsort(1)])
@@ -129,7 +126,7 @@ class _Search:
                 column, pivot = precision[each, weakest], precision[each, weakest, weakest].where(weak, torch.inf)
                 precision.baddbmm_(column[:, :, None], (column / pivot[:, None])[:, None], alpha=-1)
                 parents[each, weakest] &= ~weak
-            costs += self._edge_cost * parents.sum(1) - self._rows / 2 * precision[:, i, i].log()
+            costs += self._edge_cost * parents.sum(1) - self._rows / 2 * precision[:, i, i].abs().log()
         return edges | self._required, costs
 
     def _costs_of_places(self, covariance: Tensor, others: Tensor, moved: int) -> Tensor:
