@@ -6,7 +6,6 @@ from typing import Annotated
 import networkx as nx
 import typer
 from torch import Tensor
-from torch.nn.functional import pad
 from typer import Option
 
 import cvae_fast as cf
@@ -17,6 +16,7 @@ from cvae_fast.data.pixels import as_floats
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.models.methods import DEFAULT, METHODS
 from cvae_fast.runs.folder import read_scores
+from cvae_fast.scoring.realism import laplacian
 
 EXPERIMENTS = {
     "smile": "Male:Narrow_Eyes,Smiling:Narrow_Eyes,Smiling:Mouth_Slightly_Open,Mouth_Slightly_Open:Narrow_Eyes",
@@ -27,12 +27,7 @@ _CHANGED = 0.05  # a pixel that moves by more, of 0..1
 
 def sharpness(result: Tensor, given: Tensor) -> float:
     """The mean absolute Laplacian over the changed pixels, of the result over that of the given pictures."""
-
-    def laplacian(images: Tensor) -> Tensor:
-        x = pad(images, (1, 1, 1, 1), mode="replicate")
-        return (x.diff(2, 2)[..., 1:-1] + x.diff(2, 3)[..., 1:-1, :]).abs().mean(1)
-
-    changed = (result - given).abs().mean(1) > _CHANGED
+    changed = (result - given).abs().mean(1, keepdim=True) > _CHANGED
     return (laplacian(result)[changed].mean() / laplacian(given)[changed].mean()).item()
 
 

@@ -20,7 +20,6 @@ from cvae_fast.data.scenes import SCENES as BUILT_IN
 from cvae_fast.data.scenes import Scene
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report.grids import Cell, as_image, grid, sweep_of
-from cvae_fast.scoring.edits import against_simulator
 
 SCENES: dict[str, Scene] = {**BUILT_IN, "garden": Garden(), "studio": Studio()}
 
@@ -43,7 +42,8 @@ def error_ratios(model: ConceptModel, scene: Scene, images: torch.Tensor, values
     for variable, column in zip(model.variables, values.T, strict=False):
         do = {variable.name: variable.random(column.min().item(), column.max().item(), len(images), rng)}
         result = model.counterfactual(images, do).images
-        ratios[variable.name] = against_simulator(result, scene, as_floats(images), values, do)
+        truth = as_floats(scene.render(scene.counterfactual(values, do)))
+        ratios[variable.name] = cf.metrics.error_ratio(result, truth, as_floats(images))
     return ratios
 
 

@@ -137,11 +137,6 @@ def deviations(model: ConceptModel) -> Numbers:
     return np.where(gaps, np.divide(gaps, 2), model.units.scale.cpu().numpy())
 
 
-def against_simulator(result: Tensor, scene: Scene, images: Tensor, values: Tensor, do: dict[str, Any]) -> float:
-    """The error ratio of `result`, the counterfactual under `do` of `images`, which `scene` drew from `values`."""
-    return error_ratio(result, as_floats(scene.render(scene.counterfactual(values, do))), images)
-
-
 def _evenly(levels: Numbers) -> Tensor:
     """As many rows from each level. If most edits added a thing, its edges would pass for noise."""
     groups = [np.flatnonzero(levels == level) for level in np.unique(levels)]

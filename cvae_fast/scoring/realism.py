@@ -34,7 +34,7 @@ class Realism:
         if change.max() < _VISIBLE:
             return dict.fromkeys(("sharpness", "seams", "novelty"))
         focus = max_pool2d(change, 3, 1, 1).square()
-        ours, theirs = ((focus * _laplacian(x)).sum().item() for x in (results, real))
+        ours, theirs = ((focus * laplacian(x)).sum().item() for x in (results, real))
         return {
             "sharpness": ours / max(theirs, 1e-12),
             "seams": _seams(results) - _seams(real),
@@ -63,7 +63,8 @@ def _small(images: Tensor) -> Tensor:
     return interpolate(images, [max(1, round(side * scale)) for side in images.shape[2:]], mode="area")
 
 
-def _laplacian(images: Tensor) -> Tensor:
+def laplacian(images: Tensor) -> Tensor:
+    """Its size at each pixel, `[B,1,H,W]`."""
     x = pad(images, (1, 1, 1, 1), mode="replicate")
     return (x.diff(2, 2)[..., 1:-1] + x.diff(2, 3)[..., 1:-1, :]).abs().mean(1, keepdim=True)
 
