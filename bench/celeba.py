@@ -14,7 +14,7 @@ from bench.models.judges import Judge, attribute_judge
 from cvae_fast.data.dataset import Split
 from cvae_fast.data.pixels import as_floats
 from cvae_fast.models.interface import ConceptModel
-from cvae_fast.models.methods import DEFAULT, METHODS
+from cvae_fast.models.methods import DEFAULT, named
 from cvae_fast.runs.folder import read_scores
 from cvae_fast.scoring.realism import laplacian
 
@@ -78,7 +78,7 @@ def main(
         data = cf.load_data(images, table, list(nx.DiGraph(edges)), size)
         run, graph = (
             runs / f"celeba-{name}-{method}-{size}-{seed}",
-            edges if METHODS[method].takes_prior_knowledge else None,
+            edges if named(method).takes_prior_knowledge else None,
         )
         model, columns = (
             trained(data, seed, run, method=method, graph=graph, steps=steps),

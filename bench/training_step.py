@@ -13,6 +13,7 @@ from typer import Option
 
 from bench.timing import Call, in_turn
 from cvae_fast.causal.graph import Graph
+from cvae_fast.cli.process import tune_process
 from cvae_fast.data.loading import load_data
 from cvae_fast.data.scenes import SCENES
 from cvae_fast.models.causal_vae import CausalVAE
@@ -20,7 +21,7 @@ from cvae_fast.models.interface import Options
 from cvae_fast.train.batches import Batches
 from cvae_fast.train.devices import choose_device
 from cvae_fast.train.optimisers import Optimisers
-from cvae_fast.train.step import Step, keep_freed_memory, prepare_step
+from cvae_fast.train.step import Step, prepare_step
 
 _FREE = {"_unsafe_view", "squeeze_", "promote_types", "_local_scalar_dense"}
 
@@ -38,14 +39,14 @@ def workload(device: torch.device) -> tuple[CausalVAE, Batches]:
 
 def ours(model: CausalVAE, batches: Batches) -> Call:
     recipe = model.recipe(0)
-    _, step = prepare_step(recipe.stages[-1], Optimisers(recipe, model.device, distributed=False), batches)
+    _, step = prepare_step(recipe, Optimisers(recipe, model.device, distributed=False), batches)
     return lambda: step(*batches.draw(0, 0.7))
 
 
 def eager(model: CausalVAE, batches: Batches) -> Call:
     """In float32, and with no graph."""
     recipe = model.recipe(0)
-    step = Step(recipe.stages[-1], Optimisers(recipe, model.device, distributed=False), mixed_precision=False)
+    step = Step(recipe, Optimisers(recipe, model.device, distributed=False), mixed_precision=False)
     return lambda: step(*batches(0, 0.7))
 
 
@@ -69,7 +70,7 @@ def as_on_a_gpu(model: CausalVAE, batches: Batches) -> Call:
     """The step that is captured there, on any device."""
     recipe = model.recipe(0)
     optimisers, inputs = Optimisers(recipe, model.device, distributed=False, together=True), batches(0, 0.7)
-    (step := Step(recipe.stages[-1], optimisers, mixed_precision=True))(*inputs)
+    (step := Step(recipe, optimisers, mixed_precision=True))(*inputs)
     return lambda: step(*inputs)
 
 
@@ -77,7 +78,7 @@ def main(
     device: str = "auto", rounds: int = 9, out: Annotated[Path | None, Option(help="A JSON file.")] = None
 ) -> None:
     target = choose_device(device)
-    keep_freed_memory()
+    tune_process()
     model, batches = workload(target)
     calls = {"eager": eager(copy.deepcopy(model), batches), "ours": ours(model, batches)}
     for call in [*calls.values()] * 5:

@@ -8,6 +8,7 @@ from torch import Tensor
 from typer import Option
 
 import cvae_fast as cf
+from cvae_fast.cli.process import tune_process
 from cvae_fast.data.dataset import Data
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.report.grids import Cell, as_image, grid
@@ -17,6 +18,7 @@ Picture = Annotated[Path | None, Option(help="Draw some examples.")]
 
 
 def trained(data: Data, seed: int, run: Path, **options: Any) -> ConceptModel:
+    tune_process()
     return cf.load(run) if run.exists() else cf.fit(data, seed, run, **options)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from cvae_fast.data.pixels import as_floats
+from cvae_fast.descent import Adam
 
 Judge = Callable[[Tensor], Tensor]
 
@@ -50,10 +51,8 @@ def _train(
     network: nn.Module, images: Tensor, loss: Callable[[Tensor, Tensor], Tensor], steps: int, reach: int
 ) -> None:
     """On pictures that are shifted by up to `reach` pixels."""
-    optimiser = torch.optim.AdamW(network.parameters(), fused=True)
+    adam = Adam(network.parameters(), (0.9, 0.999), 0.01)
     for step in range(steps):
         rows, shift = torch.randint(len(images), (64,)), torch.randint(-reach, reach + 1, (2,)).tolist()
-        optimiser.param_groups[0]["lr"] = 3e-3 * (1 - step / steps)
-        optimiser.zero_grad()
         loss(as_floats(images[rows]).roll(shift, (2, 3)).contiguous(memory_format=torch.channels_last), rows).backward()
-        optimiser.step()
+        adam.step(3e-3 * (1 - step / steps))

@@ -1,7 +1,22 @@
-"""Linear algebra that the fits share."""
+"""Arithmetic that the fits share."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+Array = TypeVar("Array", Tensor, NDArray[np.float64])
+
+
+def standardised(values: Array) -> Array:
+    """With mean 0 and standard deviation 1 along the first axis. NaN stays, and a constant becomes exactly 0."""
+    x = values if isinstance(values, Tensor) else torch.from_numpy(values.copy())
+    x = x - x.nan_to_num(-torch.inf).amax(0)
+    x = x - x.nanmean(0)
+    x = x / x.square().nanmean(0).sqrt().clamp(min=torch.finfo(x.dtype).tiny)
+    return x if isinstance(values, Tensor) else x.numpy()
 
 
 def ridged_cholesky(gram: Tensor, ridge: Tensor) -> Tensor:

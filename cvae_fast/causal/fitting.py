@@ -5,9 +5,11 @@ from torch import Tensor
 
 from cvae_fast.causal.family import Family, Levels, is_large
 from cvae_fast.causal.mechanisms import Networks, Part, Wiring
+from cvae_fast.causal.rows import best_labelled_first
 from cvae_fast.causal.settings import Settings
 from cvae_fast.causal.spread import fit_spread
 from cvae_fast.causal.structure import StructuralModel
+from cvae_fast.descent import Adam
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over 0..1, however many are taken
 
@@ -15,8 +17,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over 0..1, however man
 def fit_labels(model: StructuralModel, labels: Tensor) -> None:
     """`labels` `[N,n]` are in the units that `model` is calibrated to, and NaN where unknown. Random numbers
     come from torch's global generator."""
-    rows = torch.randperm(len(labels))
-    rows = rows[labels.isnan().sum(1)[rows].argsort(stable=True)][: model.settings.most_rows]
+    rows = best_labelled_first(labels, torch.randperm(len(labels)))[: model.settings.most_rows]
     states = model.coding.states_of(labels[rows])
     states = states[~states.isnan().all(1)]
     usable, codes, mechanisms = model.usable(states), model.coding.codes_of(states), model.mechanisms
@@ -69,9 +70,7 @@ def _descend(model: StructuralModel, effects: list[int], states: Tensor, usable:
     wirings = [mechanisms.wiring_of(i) for i in effects]
     mask = _initialise(weights, part, wirings, [len(mechanisms.parents[i]) for i in effects], settings)
     decay = 1 / len(states)  # a standard normal prior, which keeps a few rows from being fitted by a wild curve
-    adam = torch.optim.Adam(
-        [x.requires_grad_() for x in weights.values()], betas=(0.9, 0.98), weight_decay=decay, fused=True
-    )
+    adam = Adam([x.requires_grad_() for x in weights.values()], (0.9, 0.98), decay, decoupled=False)
     codes, targets = model.coding.codes_of(states)[:, part.concepts], states[:, effects].nan_to_num()
     usable, fixed = usable[:, effects].float(), torch.ones(settings.batch_size, len(part.concepts), dtype=torch.bool)
     continuous = ~model.coding.discrete[effects]
@@ -86,11 +85,9 @@ def _descend(model: StructuralModel, effects: list[int], states: Tensor, usable:
         loss = (variances.log() * continuous).sum() / 2
         for (k, i), output in zip(discrete, outputs[:, ~continuous].unbind(1) if discrete else (), strict=True):
             loss = loss - model.log_chances(i, output).gather(1, own[:, k, None].long())[:, 0] @ shares[:, k]
-        adam.zero_grad()
         loss.backward()
         weights["w1"].grad.mul_(mask)  # type: ignore[union-attr]
-        adam.param_groups[0]["lr"] = settings.learning_rate * min(1, 1.3 * (1 - step / steps))
-        adam.step()
+        adam.step(settings.learning_rate * min(1, 1.3 * (1 - step / steps)))
     mechanisms.store(part, weights)
 
 

@@ -1,17 +1,23 @@
-"""An order of a table's rows that does not depend on the one that they came in."""
+"""Orders of a table's rows."""
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
+
+from cvae_fast.causal.algebra import standardised
 
 
 def canonical_order(values: NDArray[np.float64]) -> NDArray[np.intp]:
-    """As good as random. Except among rows that tie, it does not depend on the columns' units or order either."""
-    finite = np.isfinite(values)
-    known, counts = np.where(finite, values, 0), finite.sum(0).clip(min=1)
-    centred = (known - known.sum(0) / counts) * finite
-    sizes = np.abs(centred) / np.sqrt((centred**2).sum(0) / counts).clip(min=1e-300)
+    """As good as random, but the same in whatever order the rows came. Except among rows that tie, it does not
+    depend on the columns' units or order either."""
+    sizes = np.nan_to_num(np.abs(standardised(np.where(np.isfinite(values), values, np.nan))))
     key = np.sqrt(sizes + 0.1).sum(1).astype(np.float32)  # whose rounding hides that of the sums
     order = np.argsort(key)
     if (np.diff(key[order]) == 0).any():
         order = np.lexsort((*values.T, key))
     return order[np.random.default_rng(0).permutation(len(order))]
+
+
+def best_labelled_first(labels: Tensor, rows: Tensor) -> Tensor:
+    """The `rows` with the most known `labels` first, and otherwise in their order."""
+    return rows[labels[rows].isnan().sum(1).argsort(stable=True)]

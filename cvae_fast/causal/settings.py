@@ -22,7 +22,7 @@ class Settings:
     most_weights: int = 800
     # Gauss–Newton ends after the first number of iterations once one gains less than `fair_gain`, and at any time
     # below `least_gain`.
-    iterations: tuple[int, int] = (12, 60)
+    iterations: tuple[int, int] = (26, 60)
     fair_gain: float = 6.0  # nats
     least_gain: float = 0.3
     rows_for_each_weight: int = 5  # in the curvature's estimate

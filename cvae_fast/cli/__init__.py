@@ -10,7 +10,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from cvae_fast.cli.process import tune_process
 from cvae_fast.errors import InputError, TrainingError
+from cvae_fast.models import methods
 
 app = typer.Typer(
     help="Learn concepts and their causal graph from labelled images, and intervene on them.",
@@ -45,9 +47,7 @@ Steps = Annotated[int | None, Option(min=1, help="Training steps; by default the
 Images = Annotated[list[Path], Argument(help="Image files, folders or zips.")]
 NewFolder = Annotated[Path, Option(help="A new or empty folder.")]
 _SET = Option("--set", metavar="NAME=VALUE", help="Or a range, NAME=FROM:TO:COUNT. Repeatable.")
-_COMPARED = (
-    "causalvae, causalvae-plain, causalvae-paper, conditional-vae, dc-ign, causalvae-unsup, beta-vae, ladder-vae"
-)
+_COMPARED = ", ".join(methods.COMPARED)
 
 
 @app.command()
@@ -67,7 +67,7 @@ def train(
     graph: WholeGraph = None,
     prior: PriorFile = None,
     mechanism: Mechanism = None,
-    method: Annotated[str, Option(help=f"{_COMPARED}, or original for the authors' network.")] = "causalvae",
+    method: Annotated[str, Option(help=f"{_COMPARED}, or original for the authors' network.")] = methods.DEFAULT,
     networks: Annotated[
         str, Option(help="scene never edits through the denoiser, natural always, auto as needed.")
     ] = "auto",
@@ -269,7 +269,6 @@ def compare(
     """Train several methods on the same data and tabulate their scores. Repeat the command to go on after a stop."""
     import cvae_fast as cf
     from cvae_fast.cli import training
-    from cvae_fast.models import methods
     from cvae_fast.scoring import compare as comparison
 
     chosen = list(dict.fromkeys(method or methods.COMPARED))
@@ -327,6 +326,7 @@ def info() -> None:
 
 
 def main() -> None:
+    tune_process()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the locale's letters
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -18,6 +18,7 @@ from typing import IO
 
 import numpy as np
 import torch
+from platformdirs import user_cache_dir
 from torch import Tensor
 
 from cvae_fast.data.preparation import Preparation
@@ -35,8 +36,7 @@ _NAME = re.compile(r"(?P<temporary>\.\d+-)?(?P<source>[0-9a-f]{20})-(?P<contents
 
 
 def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("CVAE_FAST_CACHE") or Path(base) / "cvae-fast")
+    return Path(os.environ.get("CVAE_FAST_CACHE") or user_cache_dir("cvae-fast"))
 
 
 class Entry:

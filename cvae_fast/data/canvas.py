@@ -21,7 +21,8 @@ class Canvas:
 
     def __init__(self, bottom: float, top: float) -> None:
         self._renderer = RendererAgg(SIZE, SIZE, SIZE)
-        self._to_pixels = BboxTransform(Bbox.from_extents(0, bottom, 20, top), _AXES).frozen()
+        self._to_pixels = BboxTransform(Bbox.from_extents(0, bottom, 20, top), _AXES).get_matrix()
+        self._placed = Affine2D()  # one for all the shapes, since making one takes longer than drawing
         self._pen = self._renderer.new_gc()
         self._pen.set_clip_rectangle(_AXES)
         self._pen.set_joinstyle("miter")
@@ -29,26 +30,26 @@ class Canvas:
         self._rgba[...] = 255
 
     def line(self, points: Points, colour: str, width: float) -> None:
-        self._draw(Path(points), Affine2D(), colour, width, filled=False)
+        self._draw(Path(points), self._to_pixels, colour, width, filled=False)
 
     def polygon(self, points: Points, colour: str) -> None:
         """A filled shape without an outline, whose edges may fall between pixels."""
         self._pen.set_snap(False)
-        self._draw(Path(points), Affine2D(), colour, 0, filled=True)
+        self._draw(Path(points), self._to_pixels, colour, 0, filled=True)
         self._pen.set_snap(None)
 
     def disc(self, x: float, y: float, radius: float, colour: str) -> None:
-        self._draw(Path.unit_circle(), Affine2D().scale(radius).translate(x, y), colour, 1, filled=True)
+        placement = self._to_pixels @ [[radius, 0, x], [0, radius, y], [0, 0, 1]]
+        self._draw(Path.unit_circle(), placement, colour, 1, filled=True)
 
-    def take(self) -> NDArray[np.uint8]:
-        """The picture so far as RGB `[3,H,W]`; the canvas is white again afterwards."""
-        picture = self._rgba[..., :3].transpose(2, 0, 1).copy()
+    def take(self, picture: NDArray[np.uint8]) -> None:
+        """Moves what has been drawn into `picture` `[3,H,W]`, and leaves the canvas white."""
+        picture[...] = self._rgba[..., :3].transpose(2, 0, 1)
         self._rgba[...] = 255
-        return picture
 
-    def _draw(self, path: Path, placement: Affine2D, colour: str, width: float, filled: bool) -> None:
+    def _draw(self, path: Path, placement: NDArray[np.float64], colour: str, width: float, filled: bool) -> None:
         rgba = to_rgba(colour)
-        self._pen.set_foreground(rgba)
+        self._pen.set_foreground(rgba, isRGBA=True)
         self._pen.set_linewidth(width)
-        transform = Affine2D(self._to_pixels.get_matrix() @ placement.get_matrix())
-        self._renderer.draw_path(self._pen, path, transform, rgba if filled else None)
+        self._placed.set_matrix(placement)
+        self._renderer.draw_path(self._pen, path, self._placed, rgba if filled else None)

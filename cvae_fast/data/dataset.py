@@ -9,6 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from cvae_fast.causal.rows import best_labelled_first
 from cvae_fast.causal.variables import Level, Variable, levels_of
 from cvae_fast.data.pixels import ImageShape
 from cvae_fast.data.preparation import Preparation
@@ -49,8 +50,7 @@ class Split:
 
     def by_labels(self) -> Tensor:
         """The rows with the most labels first, and otherwise at random."""
-        rows = self._shuffled()
-        return rows[self.labels[rows].isnan().sum(1).argsort(stable=True)]
+        return best_labelled_first(self.labels, self._shuffled())
 
     def chunks(self, rows: Tensor | None = None) -> Iterator[Tensor]:
         """The pictures in `rows`, by default all, a few at a time."""

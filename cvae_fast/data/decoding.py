@@ -2,10 +2,11 @@
 
 import io
 import math
+import mmap
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import IO, NamedTuple
+from contextlib import ExitStack, suppress
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -48,12 +49,16 @@ def decode(source: Source, size: Size, parts: Parts | None, problems: list[str],
         return Decoded(*found)
 
     def stored(preparation: Preparation, survey: Survey | None = None) -> Decoded:
-        if entry and source.count * math.prod(preparation.shape) > MOST_BYTES_IN_MEMORY:
+        size_in_bytes = source.count * math.prod(preparation.shape)
+        if entry and size_in_bytes > MOST_BYTES_IN_MEMORY:
             with entry.writing(source.count, preparation) as (file, scratch):
                 file.write(_write(source, preparation, survey, parts, [*problems], file, scratch).data)
             return Decoded(*entry.mapped(source.count))
-        keys = _write(source, preparation, survey, parts, [*problems], memory := io.BytesIO(), io.BytesIO)
-        images = torch.frombuffer(memory.getbuffer(), dtype=torch.uint8).view(-1, *preparation.shape)
+        memory = mmap.mmap(-1, size_in_bytes, mmap.MAP_PRIVATE)
+        with suppress(OSError):  # faulting in small pages takes longer than filling them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        keys = _write(source, preparation, survey, parts, [*problems], cast(IO[bytes], memory), io.BytesIO)
+        images = torch.frombuffer(memory, dtype=torch.uint8).view(-1, *preparation.shape)
         return Decoded(images, lambda: None, keys, preparation)
 
     if not isinstance(size, Preparation):

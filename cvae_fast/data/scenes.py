@@ -79,7 +79,7 @@ class Drawing(Scene):
         images = np.empty((len(rows), 3, SIZE, SIZE), dtype=np.uint8)
         for image, row in zip(images, rows, strict=True):
             self.draw(canvas, *row)
-            image[...] = canvas.take()
+            canvas.take(image)
         return torch.from_numpy(images)
 
 

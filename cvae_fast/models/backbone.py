@@ -14,7 +14,7 @@ from cvae_fast.data.pixels import as_floats
 from cvae_fast.errors import InputError
 from cvae_fast.models.config import Config, from_record
 from cvae_fast.models.interface import ConceptModel, Latents, Options, Subject
-from cvae_fast.models.recipe import Recipe, Stage
+from cvae_fast.models.recipe import Recipe
 from cvae_fast.nets.decoder import ModuleDecoder, TrainableDecoder
 from cvae_fast.nets.encoder import TwoTowers
 from cvae_fast.nets.parts import Groups
@@ -50,7 +50,7 @@ class BackboneModel(ConceptModel):
     def networks(self, encoder: nn.Module | None, decoder: nn.Module | None) -> tuple[TwoTowers, TrainableDecoder]:
         shape, size, config = self.image_shape, self.concept_latents, self.config
         return (
-            TwoTowers(shape, size, config.extra, config.networks, encoder),
+            TwoTowers(shape, PatchGrid(shape).box(config.patches), size, config.extra, config.networks, encoder),
             StandardDecoder(shape, size, config.extra, config.patches, self.guards_effects, config.networks)
             if decoder is None
             else ModuleDecoder(decoder, shape, size + config.extra, config.networks.rates.own_module),
@@ -85,13 +85,10 @@ class BackboneModel(ConceptModel):
 
     def recipe(self, rows: int) -> Recipe:
         budget = self.config.budget
-        ramps = budget.warm_up, budget.decay
-        steps = budget.steps_for(rows)
-        return Recipe(self.stages(), steps, self.noise_size, budget.batch_size, budget.betas, ramps, self._error)
-
-    def stages(self) -> list[Stage]:
         networks = [*self.encoder.concept_groups(), *self.encoder.extra_groups(), *self.decoder.parameter_groups()]
-        return [Stage(self, [*networks, *self.parameter_groups()])]
+        groups, ramps = [*networks, *self.parameter_groups()], (budget.warm_up, budget.decay)
+        steps = budget.steps_for(rows)
+        return Recipe(self, groups, steps, self.noise_size, budget.batch_size, budget.betas, ramps, self._error)
 
     def parameter_groups(self) -> Groups:
         """Those beside the encoder's and the decoder's."""

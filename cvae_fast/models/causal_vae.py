@@ -1,5 +1,6 @@
 """CausalVAE and its loss."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -15,10 +16,11 @@ from cvae_fast.data.dataset import Data, Split
 from cvae_fast.models.backbone import BackboneModel
 from cvae_fast.models.concepts import ConceptLatents
 from cvae_fast.models.editing import Editor
-from cvae_fast.models.interface import GraphLearner, Latents, Options
+from cvae_fast.models.interface import GraphLearner, HeldBackError, Latents, Options
 from cvae_fast.models.losses import dependence, kl_to_standard, mean_total, ramp
 from cvae_fast.models.mixture import Mixture
-from cvae_fast.models.recipe import Recipe, Stage
+from cvae_fast.models.recipe import Recipe, Terms
+from cvae_fast.models.rounds import rounds_of
 from cvae_fast.nets.encoder import Features
 
 
@@ -28,6 +30,7 @@ class CausalVAE(BackboneModel):
     takes_prior_knowledge = True
     guards_effects = True
     exact: Tensor  # [n]: effects that their causes decide exactly, and those causes
+    uses_extras: Tensor  # false where the concepts alone have proved enough
 
     def build(self) -> int:
         config = self.config
@@ -36,6 +39,7 @@ class CausalVAE(BackboneModel):
         self.editor = Editor(self.z, self.image_shape, config)
         self.extra_mixture = Mixture(config.extra)
         self.register_buffer("exact", torch.zeros(len(self.concepts), dtype=torch.bool))
+        self.register_buffer("uses_extras", torch.tensor(True))
         return len(self.z.slots)
 
     @property
@@ -66,12 +70,15 @@ class CausalVAE(BackboneModel):
     def noise_size(self) -> int:
         return self.concept_latents + self.config.extra + 1 + 2 * len(self.concepts)
 
-    def stages(self) -> list[Stage]:
-        (whole,), starts = super().stages(), self.decoder.waits_until
-        terms = partial(self, consistent=bool(self.exact.any()), extras_start=starts)
-        groups = [*self.encoder.concept_groups(), *self.decoder.parameter_groups(waiting=True)]
-        waiting = [Stage(partial(terms, extras_start=None), groups)] if starts else []
-        return [*waiting, Stage(terms, whole.groups, starts)]
+    def recipe(self, rows: int) -> Recipe:
+        return replace(super().recipe(rows), terms=self.terms(extras_start=0), later_terms=("denoising",))
+
+    def rounds(self, whole: Recipe, split: Split, error_of: HeldBackError | None) -> Iterator[Recipe]:
+        return rounds_of(self, whole, split, error_of)
+
+    def terms(self, extras_start: float | None) -> Terms:
+        """The objective, with the extra latents from that progress on, or never."""
+        return partial(self, consistent=bool(self.exact.any()), extras_start=extras_start)
 
     def forward(
         self,
@@ -93,19 +100,19 @@ class CausalVAE(BackboneModel):
         # still do not steer the concept, or it would become whatever code decodes to the picture best.
         z = self.z.of(outputs.detach(), states)
         flat = self.z.flat(z)
-        extra, kl, leakage = flat[:, :0], *progress.new_zeros(2)
+        extra, of_extras = flat[:, :0], {}
         if extras_start is not None:
             mean, log_deviation = self.encoder.extras(features, flat)
             in_use = ramp(progress, extras_start) if extras_start else 1
             kept = (torch.special.ndtr(coin) > objective.extra_dropout) | (progress > objective.dropout_ends)
             extra = in_use * kept * mean.addcmul(log_deviation.exp(), extra_noise)
             weight = objective.first_kl_weight ** (1 - progress / objective.kl_falls_until).clamp(min=0)
-            kl = in_use * weight * mean_total(kl_to_standard(mean, log_deviation))
-            leakage = objective.leakage * dependence(in_use * mean, flat)
+            of_extras["kl_extra"] = in_use * weight * mean_total(kl_to_standard(mean, log_deviation))
+            of_extras["leakage"] = objective.leakage * dependence(in_use * mean, flat)
 
         terms = self.decoder.losses(torch.cat([flat, extra], 1), images, gate_noise, progress)
         terms["label"] = mean_total(self.z.label_loss(outputs, states, objective.label_smoothing))
-        terms |= {"kl_extra": kl, "leakage": leakage}
+        terms |= of_extras
         if consistent:
             few = slice(None, None, objective.consistency_one_in)
             error = self._consistency(Latents(z[few], extra[few].detach()), do_noise[few])
@@ -129,7 +136,8 @@ class CausalVAE(BackboneModel):
     @torch.no_grad()
     def finish(self, split: Split, steps: int) -> Recipe | None:
         super().finish(split, steps)
-        (z, extra), labels = self.latents_of(split, Mixture.MOST_POINTS)
+        needs_many = self.uses_extras or self.z.binary.any()
+        (z, extra), labels = self.latents_of(split, Mixture.MOST_POINTS if needs_many else 1)
         self.extra_mixture.fit(extra)
         editing = self.config.editing
         self.z.calibrate(z, self.scm.coding.states_of(labels), editing.degree_quantiles, editing.least_degree)
@@ -183,13 +191,14 @@ class CausalVAE(BackboneModel):
         uniform = torch.rand(values.shape, generator=generator).to(values.device)
         states = self.scm.draw(uniform, chosen, self.scm.coding.states_of(values))
         z = self.z.set_to(self.scm.coding.codes_of(states), states, torch.ones_like(chosen), torch.inf)
-        return Latents(z, self.extra_mixture.sample(len(values), generator))
+        return Latents(z, self.extra_mixture.sample(len(values), generator)[:, : None if self.uses_extras else 0])
 
     def _outputs(self, features: Features) -> Tensor:
         return self.z.padded(self.encoder.concepts(features)[0])
 
     def _with_extras(self, features: Features, z: Tensor) -> Latents:
-        return Latents(z, self.encoder.extras(features, self.z.flat(z))[0])
+        flat = self.z.flat(z)
+        return Latents(z, self.encoder.extras(features, flat)[0] if self.uses_extras else flat[:, :0])
 
 
 class PlainCausalVAE(CausalVAE):

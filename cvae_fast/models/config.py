@@ -19,6 +19,12 @@ class Budget:
     warm_up: float = 0.015  # fractions of the steps
     decay: float = 0.7
     betas: tuple[float, float] = (0.9, 0.99)
+    # The round without extra latents. Errors are fractions of the pictures' variance.
+    first_round: float = 0.4
+    first_betas: tuple[float, float] = (0.8, 0.95)
+    neighbours_error: float = 0.15  # between pictures with the nearest labels; below this, the round is worth trying
+    enough_error: float = 0.006  # on held-back pictures; below this, training ends with it
+    second_ramps: tuple[float, float] = (0.05, 1.0)
 
     def steps_for(self, rows: int) -> int:
         fewest, usual, most = self.steps

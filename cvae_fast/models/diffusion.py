@@ -11,7 +11,7 @@ from cvae_fast.data.pixels import ImageShape, as_floats
 from cvae_fast.models.concepts import ConceptLatents
 from cvae_fast.models.config import Config, Sweep
 from cvae_fast.models.losses import mean_total
-from cvae_fast.models.recipe import Recipe, RowChooser, Stage
+from cvae_fast.models.recipe import Recipe, RowChooser
 from cvae_fast.nets.denoiser import Denoiser
 from cvae_fast.nets.parts import Grid, blurred
 
@@ -64,14 +64,14 @@ class Diffusion(nn.Module):
             noise = torch.randn(len(images), sum(sizes), generator=torch.Generator().manual_seed(0))
             return terms(as_floats(images.to(focus.device)), None, noise.to(focus.device), None)["denoising"]
 
-        stages, ramps = [Stage(terms, self.network.parameter_groups())], (budget.warm_up, budget.decay)
         return Recipe(
-            stages,
+            terms,
+            self.network.parameter_groups(),
             steps,
             sum(sizes),
             budget.batch_size,
             budget.betas,
-            ramps,
+            (budget.warm_up, budget.decay),
             error,
             choose_rows=_balancing(discrete),
         )

@@ -27,6 +27,7 @@ from cvae_fast.nets.decoder import with_own_detail
 _PIXELS_PER_CHUNK, _MOST_IN_CHUNK = 1 << 20, 128  # inference goes through this many at a time, which stay in cache
 
 GraphLearner = Callable[[Mechanism], Graph]
+HeldBackError = Callable[[Recipe], float]
 
 
 class Latents(NamedTuple):
@@ -157,6 +158,11 @@ class ConceptModel(nn.Module, ABC):
 
     @abstractmethod
     def recipe(self, rows: int) -> Recipe: ...
+
+    def rounds(self, whole: Recipe, split: Split, error_of: HeldBackError | None) -> Iterator[Recipe]:
+        """The `whole` recipe in parts, each of which is trained before the next is asked for. With `error_of` to
+        judge by, they may end early."""
+        yield whole
 
     def finish(self, split: Split, steps: int) -> Recipe | None:
         """Whatever is left to fit after `steps` of training, and any further training that this shows the need for."""

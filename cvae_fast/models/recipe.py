@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,17 +17,12 @@ Terms = Callable[[Tensor, Tensor, Tensor, Tensor], dict[str, Tensor]]
 RowChooser = Callable[[NDArray[np.int64], NDArray[np.float32], np.random.Generator], NDArray[np.int64]]
 
 
-class Stage(NamedTuple):
+@dataclass(frozen=True)
+class Recipe:
     """A stretch of training with one objective, in which each of the `groups`' parameters takes part."""
 
     terms: Terms
     groups: Groups
-    starts: float = 0
-
-
-@dataclass(frozen=True)
-class Recipe:
-    stages: list[Stage]  # the last one has every parameter
     steps: int
     noise_size: int
     batch_size: int
@@ -39,3 +33,5 @@ class Recipe:
     # A faster equivalent for one process on the CPU, where gradients need not be shared or captured.
     local_optimiser: Callable[[], torch.optim.Optimizer] | None = None
     choose_rows: RowChooser | None = None  # a batch's rows, given many random ones and the batch's noise
+    later_terms: tuple[str, ...] = ()  # of the recipes that may follow this one
+    later_steps: int = 0  # that are sure to follow

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, pad
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from cvae_fast.data.pixels import ImageShape
 from cvae_fast.errors import InputError
-from cvae_fast.nets.parts import Groups, OwnModule
+from cvae_fast.nets.parts import Groups, OwnModule, dilated
 
 _FLAT = 0.02  # a picture with less contrast says nothing of a gain
 
@@ -29,16 +29,10 @@ class Decoder(nn.Module, ABC):
 class TrainableDecoder(Decoder):
     @abstractmethod
     def losses(self, latents: Tensor, images: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
-        """Batch means. `noise` is standard normal, like the concepts' latents; `progress` runs from 0 to 1. While
-        the decoder waits for the extra latents, `latents` are the concepts' alone."""
+        """Batch means. `noise` is standard normal, like the concepts' latents; `progress` runs from 0 to 1."""
 
     @abstractmethod
-    def parameter_groups(self, waiting: bool = False) -> Groups: ...
-
-    @property
-    def waits_until(self) -> float:
-        """The fraction of training for which it takes no extra latents."""
-        return 0
+    def parameter_groups(self) -> Groups: ...
 
     def calibrate(self, images: Tensor) -> None:
         """Adapts the first weights to a sample of the pictures."""
@@ -73,7 +67,7 @@ class ModuleDecoder(TrainableDecoder):
         total = binary_cross_entropy_with_logits(self.own(latents).reshape_as(images), images, reduction="sum")
         return {"reconstruction": total / len(images)}
 
-    def parameter_groups(self, waiting: bool = False) -> Groups:
+    def parameter_groups(self) -> Groups:
         return [{"params": self.own.trainable(), "lr": self._rate}]
 
 
@@ -96,11 +90,6 @@ def with_own_detail(images: Tensor, before: Tensor, after: Tensor, redrawn: floa
     That residue is the picture's own noise, which a counterfactual keeps. Beside a change it is dropped,
     since it would be the ghost of an edge that has moved.
     """
-    change = pad((after - before).abs_().amax(1, keepdim=True), (1, 1, 1, 1))
-    for axis in (2, 3):  # the largest among each pixel's neighbours; max_pool2d is many times slower
-        size = change.shape[axis] - 2
-        change = (
-            change.narrow(axis, 0, size).maximum(change.narrow(axis, 1, size)).maximum(change.narrow(axis, 2, size))
-        )
+    change = dilated((after - before).abs_().amax(1, keepdim=True))
     kept = change.div_(redrawn).square_().clamp_(max=30).neg_().exp_()
     return after.addcmul_(images - before, kept).clamp_(0, 1)

@@ -62,12 +62,18 @@ class TwoTowers(Encoder):
     contrast: Tensor
 
     def __init__(
-        self, image_shape: ImageShape, concept_latents: int, extra: int, settings: Networks, module: nn.Module | None
+        self,
+        image_shape: ImageShape,
+        box: tuple[slice, slice],
+        concept_latents: int,
+        extra: int,
+        settings: Networks,
+        module: nn.Module | None,
     ) -> None:
         own = None if module is None else OwnModule(module, torch.zeros(2, *image_shape))
         width = settings.widths.encoder
         super().__init__(own.example_output.numel() if own else 6 * width, concept_latents)
-        self.own, self.tower = own, None if own else _ConceptTower(image_shape, width)
+        self.own, self.tower = own, None if own else _ConceptTower(image_shape, box, width)
         self.extra_tower, self._rates = _ExtraTower(Grid(image_shape), concept_latents, extra, width), settings.rates
         self.register_buffer("average", torch.zeros(image_shape))
         self.register_buffer("contrast", torch.ones(()))
@@ -99,10 +105,12 @@ class TwoTowers(Encoder):
 
 
 class _ConceptTower(nn.Module):
-    """It starts on a finer grid than the cells': an eye or a thin stroke is smaller than one."""
+    """It starts on a finer grid than the cells': an eye or a thin stroke is smaller than one. It looks only at
+    the `box` in which the pictures differ."""
 
-    def __init__(self, image_shape: ImageShape, width: int) -> None:
+    def __init__(self, whole: ImageShape, box: tuple[slice, slice], width: int) -> None:
         super().__init__()
+        self._box, image_shape = box, (whole[0], len(range(whole[1])[box[0]]), len(range(whole[2])[box[1]]))
         self._grid = grid = Grid(image_shape)
         stride = grid.side // 2 if max(image_shape[1:]) > 32 else 1
         self.first = convolution(grid.channels, width // 2, stride, max(3, 2 * stride))
@@ -114,7 +122,8 @@ class _ConceptTower(nn.Module):
         self.pooled = linear(5 * width, 6 * width, 0.5)
 
     def forward(self, centred: Tensor) -> Tensor:
-        x = first = self.first(self._grid.padded(centred).contiguous(memory_format=torch.channels_last)).relu_()
+        seen = self._grid.padded(centred[:, :, *self._box]).contiguous(memory_format=torch.channels_last)
+        x = first = self.first(seen).relu_()
         for layer in self.down:
             x = layer(x).relu_()
         x = x + self.residual(x).relu_()

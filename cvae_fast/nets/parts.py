@@ -12,7 +12,7 @@ from torch.nn.functional import avg_pool2d, max_pool2d, pad
 
 from cvae_fast.data.pixels import ImageShape
 
-Groups = list[dict[str, Any]]  # parameters, each with its peak "lr", and "orthogonal" if Muon is to train them
+Groups = list[dict[str, Any]]  # parameters, each with its peak "lr", and a "rule" unless that is Adam
 
 
 class Grid:
@@ -137,6 +137,15 @@ def largest(x: Tensor) -> Tensor:
     return max_pool2d(x, x.shape[2:]).flatten(1) if x.requires_grad else x.amax((2, 3))
 
 
+def dilated(sizes: Tensor) -> Tensor:
+    """The largest among each pixel and its eight neighbours. max_pool2d is many times slower."""
+    x = pad(sizes, (1, 1, 1, 1))
+    for axis in (2, 3):
+        size = x.shape[axis] - 2
+        x = x.narrow(axis, 0, size).maximum(x.narrow(axis, 1, size)).maximum(x.narrow(axis, 2, size))
+    return x
+
+
 def blurred(x: Tensor, size: int) -> Tensor:
     """The mean over an odd square."""
     padded = pad(x, [size // 2] * 4, mode="replicate")
@@ -149,5 +158,5 @@ def groups_of(module: nn.Module, rate: float, orthogonal: float, decay: float, o
     kernels = [layer.weight for layer in module.modules() if isinstance(layer, nn.Conv2d) and layer.weight not in taken]
     taken.update(kernels)
     rest = [x for x in module.parameters() if x not in taken]
-    own = {"params": kernels, "lr": orthogonal, "weight_decay": decay, "orthogonal": True}
+    own = {"params": kernels, "lr": orthogonal, "weight_decay": decay, "rule": "muon"}
     return [*(others or ()), own, {"params": rest, "lr": rate}]

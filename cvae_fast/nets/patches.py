@@ -1,6 +1,7 @@
 """A small network for each patch of the picture, which pays for every concept that it reads."""
 
 import itertools
+import math
 from collections.abc import Iterable
 
 import torch
@@ -29,6 +30,18 @@ class PatchGrid(Grid):
         """A view of `[B,C,H,W]` as `[rows,columns,B,across,across,C,side,side]`."""
         block = self.cells_across, self.side
         return padded.unflatten(3, (-1, *block)).unflatten(2, (-1, *block)).permute(2, 5, 0, 3, 6, 1, 4, 7)
+
+    def lines(self) -> Tensor:
+        """`[patches,lines]`: their numbers, in a padded picture that is cut into lines of one cell's width."""
+        shape = 1, self.channels, self.fine[0] * self.side, self.fine[1] * self.side
+        places = self.of_pictures(torch.arange(math.prod(shape)).view(shape))
+        return places[..., 0].flatten(2).flatten(0, 1) // self.side
+
+    def box(self, patches: list[int]) -> tuple[slice, slice]:
+        """The rows and the columns of pixels that hold all those."""
+        side = self.cells_across * self.side
+        rows, columns = zip(*(divmod(patch, self.columns) for patch in patches), strict=True)
+        return slice(min(rows) * side, (max(rows) + 1) * side), slice(min(columns) * side, (max(columns) + 1) * side)
 
     def varying(self, chunks: Iterable[Tensor]) -> list[int]:
         """The patches that are not the same in every picture."""
@@ -83,6 +96,12 @@ class PatchNetworks(nn.Module):
         walk = normalize(affinity, p=1, dim=1)
         self.influence.copy_(torch.linalg.solve(torch.eye(len(walk)) - 0.7 * walk, walk))
 
+    @torch.no_grad()
+    def sharpen(self) -> None:
+        """Where the concepts draw everything, a pixel changes within a small part of their range."""
+        self.weights[0][:, : self.penalties.shape[1]].mul_(self._settings.sharpening)
+        self.biases[0].mul_(self._settings.sharpening)
+
     def forward(self, z: Tensor, extra: Tensor, noise: Tensor | None = None, progress: Tensor | None = None) -> Tensor:
         """Logits `[patches,B,pixels]`. What is read with noise is shrunk as its posterior mean would be."""
         count, weights = len(self.penalties), [*self.weights]
@@ -116,10 +135,21 @@ class PatchNetworks(nn.Module):
             penalties = self.penalties * torch.where(progress < gates.closing, early, gates.late_rate_penalty)
         return {"gate_rate": (penalties * nats).sum()}
 
-    def parameter_groups(self, waiting: bool) -> Groups:
+    def parameter_groups(self) -> Groups:
+        mixing = {"params": [*self.mixing.parameters()] if self.mixing else [], "lr": self._settings.rates.decoder}
+        return [*self._adam_groups([*self.weights]), mixing]
+
+    def concept_groups(self) -> Groups:
+        """Without extra latents the inputs span few dimensions, and whitening gains most."""
+        first, *later = self.weights
+        return [
+            *self._adam_groups([first]),
+            {"params": later, "lr": self._settings.rates.whitened, "rule": "whitening"},
+        ]
+
+    def _adam_groups(self, weights: list[Tensor]) -> Groups:
         rates = self._settings.rates
         return [
-            {"params": [*self.weights, *self.biases], "lr": rates.patches / self.weights[0].shape[2]},
+            {"params": [*weights, *self.biases], "lr": rates.patches / self.weights[0].shape[2]},
             {"params": [] if self.log_gates is None else [self.log_gates], "lr": rates.gates},
-            {"params": [*self.mixing.parameters()] if self.mixing and not waiting else [], "lr": rates.decoder},
         ]

@@ -26,6 +26,7 @@ class Rates:
     decoder: float = 2e-3
     embeddings: float = 6e-3
     patches: float = 0.64  # over their width
+    whitened: float = 0.02  # of the patches' later layers, while there are no extra latents
     gates: float = 0.05
     own_module: float = 1.5e-3
     encoder_decay: float = 0.1
@@ -60,3 +61,4 @@ class Networks:
     pixels: PixelLoss = PixelLoss()
     gates: Gates = Gates()
     redrawn: float = 0.1  # a pixel whose decoding moves by this much, of 0..1, shows something else now
+    sharpening: float = 3.0  # of the patches' first layer, if it starts without extra latents

@@ -19,11 +19,11 @@ from cvae_fast.nets.settings import Networks, PixelLoss
 class StandardDecoder(TrainableDecoder):
     """The two add their logits, on the `patches` that vary. The trunk shares what it learns between places, as
     shading and faces need. The patches draw sharp edges cheaply, and only they see the concepts that `guard` names.
+    Given the concepts' latents without the extra ones, it uses the patches alone.
     """
 
     active: Tensor
-    rows: Tensor  # of each active patch
-    columns: Tensor
+    lines: Tensor  # of the active patches
     background: Tensor
     in_trunk: Tensor
 
@@ -46,10 +46,7 @@ class StandardDecoder(TrainableDecoder):
         self.gain = nn.Parameter(torch.zeros(concept_latents))
         self.detail = DetailCode(image_shape[0], 2 * max(2, math.ceil(max(image_shape[1:]) / 16)))
         self.register_buffer("active", torch.tensor(patches, dtype=torch.int64), persistent=False)
-        for name, places in zip(
-            ("rows", "columns"), torch.unravel_index(self.active, (self.grid.rows, self.grid.columns)), strict=True
-        ):
-            self.register_buffer(name, places, persistent=False)
+        self.register_buffer("lines", self.grid.lines()[self.active], persistent=False)
         self.register_buffer("background", torch.zeros(image_shape))
         self.register_buffer("in_trunk", torch.ones(concept_latents, dtype=torch.bool))
 
@@ -62,16 +59,10 @@ class StandardDecoder(TrainableDecoder):
         self.patches.penalties.mul_(redundancy)
         self.in_trunk.copy_(~exact)
 
-    @property
-    def waits_until(self) -> float:
-        """Extra latents would stand in for the concepts while the gates are chosen."""
-        return 0 if self.in_trunk.all() else self._settings.gates.closing
-
     def forward(self, latents: Tensor) -> Tensor:
         grid, shades = self.grid, self._logits(latents).float().sigmoid_().mul_(self._gain(latents)).clamp_(0, 1)
         canvas = grid.padded(self.background[None]).repeat(len(latents), 1, 1, 1)
-        places = grid.of_pictures(canvas)
-        places[self.rows, self.columns] = shades.unflatten(2, places.shape[3:])
+        canvas.view(-1, grid.side).index_copy_(0, self._lines_in(canvas), shades.view(-1, grid.side))
         return canvas[..., : grid.height, : grid.width]
 
     def losses(self, latents: Tensor, images: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
@@ -80,9 +71,9 @@ class StandardDecoder(TrainableDecoder):
         terms = {"reconstruction": error} | self.patches.rate_penalty(progress)
         return {name: self._weight * term for name, term in terms.items()}
 
-    def parameter_groups(self, waiting: bool = False) -> Groups:
+    def parameter_groups(self) -> Groups:
         own = {"params": [self.gain], "lr": self._settings.rates.decoder}
-        return [own, *self.patches.parameter_groups(waiting), *([] if waiting else self.trunk.parameter_groups())]
+        return [own, *self.patches.parameter_groups(), *self.trunk.parameter_groups()]
 
     def finish(self, residues: Iterable[Tensor]) -> None:
         self.detail.fit(residues)
@@ -97,16 +88,28 @@ class StandardDecoder(TrainableDecoder):
         """`[patches,B,pixels]`."""
         z, extra = latents.split([len(self.gain), latents.shape[1] - len(self.gain)], 1)
         logits = self.patches(z, extra, noise, progress)
-        if extra.shape[1] < self.trunk.extra:
+        if self._is_alone(latents):
             return logits
         cells = self.grid.of_cells(self.trunk(z * self.in_trunk, extra))
         return logits + self.trunk.shade(cells.flatten(0, 1).index_select(0, self.active)).flatten(2)
 
+    def _is_alone(self, latents: Tensor) -> bool:
+        return latents.shape[1] < len(self.gain) + self.trunk.extra
+
     def _gain(self, latents: Tensor) -> Tensor:
+        if self._is_alone(latents):
+            return latents.new_ones(len(latents), 1, dtype=torch.float)
         return 1 + (latents[:, : len(self.gain)].float() * (self.gain * self.in_trunk)).sum(1, keepdim=True)
 
     def _patches_of(self, images: Tensor) -> Tensor:
-        return self.grid.of_pictures(self.grid.padded(images))[self.rows, self.columns].flatten(2)
+        padded = self.grid.padded(images)
+        lines = padded.reshape(-1, self.grid.side).index_select(0, self._lines_in(padded))
+        return lines.view(len(self.lines), len(images), -1)
+
+    def _lines_in(self, padded: Tensor) -> Tensor:
+        """Moving whole lines is several times quicker than indexing a view of the patches."""
+        starts = torch.arange(len(padded), device=padded.device) * (padded.shape[1:].numel() // self.grid.side)
+        return (self.lines[:, None] + starts[:, None]).flatten()
 
 
 class _Trunk(nn.Module):
@@ -149,7 +152,7 @@ class _Trunk(nn.Module):
         rates, matrices = self._rates, [layer.weight for layer in self.shading]
         others = [
             {"params": [self.first.weight, self.coarse_places, self.fine_places], "lr": rates.embeddings},
-            {"params": matrices, "lr": rates.orthogonal, "weight_decay": rates.decoder_decay, "orthogonal": True},
+            {"params": matrices, "lr": rates.orthogonal, "weight_decay": rates.decoder_decay, "rule": "muon"},
         ]
         return groups_of(self, rates.decoder, rates.orthogonal, rates.decoder_decay, others)
 

@@ -17,8 +17,8 @@ from cvae_fast.causal import variables
 from cvae_fast.data.preparation import Preparation
 from cvae_fast.errors import InputError
 from cvae_fast.files import CONFIG, LOSSES, METRICS, WEIGHTS, save_tensors, write_json
+from cvae_fast.models import methods
 from cvae_fast.models.interface import ConceptModel, Subject
-from cvae_fast.models.methods import METHODS
 from cvae_fast.runs import format1
 from cvae_fast.runs.workspace import building, workspace_of
 
@@ -104,7 +104,7 @@ def load(
             else:
                 preparation = Preparation.from_record(config.pop("preparation"))
                 subject = Subject([*map(variables.from_record, config.pop("variables"))], graph, preparation)
-                model = METHODS[config["method"]].from_config(subject, config.pop("model"), encoder, decoder)
+                model = methods.named(config["method"]).from_config(subject, config.pop("model"), encoder, decoder)
         model.seen, model.origin = seen, {key: x for key, x in config.items() if key not in ("concepts", "edges")}
         model.load_state_dict(tensors)
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:

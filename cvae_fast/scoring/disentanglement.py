@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from cvae_fast.causal.algebra import standardised
 from cvae_fast.causal.variables import Numbers
 from cvae_fast.errors import InputError
 from cvae_fast.scoring.metrics import as_numbers
@@ -49,8 +50,7 @@ def _standardised(codes: ArrayLike | Tensor, factors: ArrayLike | Tensor) -> tup
         raise InputError(f"codes and factors must be [N,k] and [N,n], N ≥ 4, got {codes.shape} and {factors.shape}")
     if not (np.isfinite(codes).all() and np.isfinite(factors).all()):
         raise InputError("codes and factors must be finite")
-    codes, factors = ((x - x.mean(0)) / np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf) for x in (codes, factors))
-    return codes, factors
+    return standardised(codes), standardised(factors)
 
 
 def _lasso(inputs: Numbers, targets: Numbers) -> Numbers:

@@ -12,6 +12,7 @@ from cvae_fast.causal.graph import Graph
 from cvae_fast.causal.variables import Binary, Categorical, Variable
 from cvae_fast.data.pixels import as_floats
 from cvae_fast.data.scenes import Scene
+from cvae_fast.descent import Adam
 from cvae_fast.scoring.held_out import HeldOut, turns_of
 from cvae_fast.scoring.shortcuts import Shortcuts, shortcuts_in
 
@@ -76,9 +77,8 @@ class Judge(nn.Module):
             counts = levels.bincount(weights[:, i])
             weights[:, i] *= (counts.mean() / counts.clamp(min=1))[levels]
         steps = min(max(_STEPS[0], _EPOCHS * len(labels) // _BATCH), _STEPS[1])
-        optimiser = torch.optim.AdamW(self.parameters(), betas=(0.9, 0.99), weight_decay=_DECAY, fused=True)
+        adam = Adam(self.parameters(), (0.9, 0.99), _DECAY)
         for step, rows in enumerate(torch.randint(len(labels), (steps, _BATCH))):
-            optimiser.param_groups[0]["lr"] = _RATE * min(10 * (step + 1) / steps, 1 - step / steps)
             batch, wanted, weight = pictures[rows], targets[rows], weights[rows]
             if shortcuts:
                 for x, swapped in ((batch, shortcuts.pixels), (wanted, shortcuts.effects), (weight, shortcuts.effects)):
@@ -88,9 +88,8 @@ class Judge(nn.Module):
                 cross_entropy(x, y.long(), reduction="none") if is_class else (x[:, 0] - y).abs()
                 for x, y, is_class in zip(outputs, wanted.T, self.classes, strict=True)
             ]
-            optimiser.zero_grad()
             (torch.stack(losses, 1) * weight).mean().backward()
-            optimiser.step()
+            adam.step(_RATE * min(10 * (step + 1) / steps, 1 - step / steps))
 
 
 def reduced(images: Tensor) -> Tensor:

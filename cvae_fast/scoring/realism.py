@@ -1,9 +1,11 @@
 """Whether edited pictures look like real ones: three plain statistics, with nothing trained."""
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, interpolate, max_pool2d, pad, unfold
+from torch.nn.functional import interpolate, pad, unfold
 
+from cvae_fast.nets.parts import dilated
 from cvae_fast.scoring.held_out import spread
 from cvae_fast.scoring.judge import reduced
 
@@ -22,18 +24,23 @@ class Realism:
         colours = (small - small.mean(0)).movedim(1, 0).flatten(1)
         variances, axes = torch.linalg.eigh(colours @ colours.T + 1e-6 * torch.eye(len(colours)))
         self._whitening = axes * (variances / variances[-1] + _WHITENING_FLOOR).rsqrt()
-        patches = self._patches(small, stride=1)
         # A blank patch, or one that every picture has, is needed only once.
-        interest = ((patches - patches.mean(0)).norm(dim=2) * patches.std(2).nan_to_num()).flatten().sqrt() + 1e-6
+        whitened, size = self._whitened(small), _patch_size(small)
+        unusual, power, level = (
+            _window_means(_window_means(x.mean(1), size[0], 1), size[1], 2)
+            for x in ((whitened - whitened.mean(0)).square(), whitened.square(), whitened)
+        )
+        interest = (unusual * (power - level.square())).clamp(min=0).flatten() ** 0.25 + 1e-6
         count, generator = min(len(interest), _BANK_PATCHES), torch.Generator().manual_seed(0)
-        self._bank = patches.flatten(0, 1)[torch.multinomial(interest, count, generator=generator)]
+        chosen = np.unravel_index(torch.multinomial(interest, count, generator=generator).numpy(), unusual.shape)
+        self._bank = whitened.movedim(1, 3).unfold(1, size[0], 1).unfold(2, size[1], 1)[chosen].flatten(1)
 
     def scores(self, results: Tensor, given: Tensor, real: Tensor) -> dict[str, float | None]:
         """Against `real` pictures, where the `given` ones have changed. All are None if those were handed back."""
         change = (results - given).abs().mean(1, keepdim=True)
         if change.max() < _VISIBLE:
             return dict.fromkeys(("sharpness", "seams", "novelty"))
-        focus = max_pool2d(change, 3, 1, 1).square()
+        focus = dilated(change).square()
         ours, theirs = ((focus * laplacian(x)).sum().item() for x in (results, real))
         return {
             "sharpness": ours / max(theirs, 1e-12),
@@ -43,7 +50,9 @@ class Realism:
 
     def _novelty(self, results: Tensor, given: Tensor, real: Tensor) -> float:
         """The distance from the most changed patches to the nearest real ones, results ÷ real: a geometric mean."""
-        after, before, true = (self._patches(_small(x), stride=2) for x in (results, given, real))
+        after, before, true = (
+            unfold(self._whitened(x), _patch_size(x), stride=2).mT for x in map(_small, (results, given, real))
+        )
         changes, places = (after - before).square().sum(2).topk(min(_CHANGED_PATCHES, after.shape[1]), 1)
         ours, theirs = (
             torch.cdist(x.take_along_dim(places[..., None], 1).flatten(0, 1), self._bank).amin(1).square()
@@ -52,9 +61,21 @@ class Realism:
         )
         return (ours / theirs).log().mean().div(2).exp().item()
 
-    def _patches(self, small: Tensor, stride: int) -> Tensor:
-        size = min(_PATCH, small.shape[2]), min(_PATCH, small.shape[3])
-        return unfold(torch.einsum("bchw,cd->bdhw", small, self._whitening), size, stride=stride).mT
+    def _whitened(self, small: Tensor) -> Tensor:
+        return torch.einsum("bchw,cd->bdhw", small, self._whitening)
+
+
+def _patch_size(small: Tensor) -> tuple[int, int]:
+    return min(_PATCH, small.shape[2]), min(_PATCH, small.shape[3])
+
+
+def _window_means(x: Tensor, length: int, axis: int) -> Tensor:
+    """Along one axis. avg_pool2d is many times slower."""
+    count = x.shape[axis] - length + 1
+    total = x.narrow(axis, 0, count).clone()
+    for start in range(1, length):
+        total += x.narrow(axis, start, count)
+    return total.div_(length)
 
 
 def _small(images: Tensor) -> Tensor:
@@ -73,7 +94,7 @@ def _seams(images: Tensor) -> float:
     """The share of the gradient's energy that lies in abrupt straight steps along rows or columns."""
     length, straight, total = max(3, max(images.shape[2:]) // 10), 0.0, 1e-12
     for steps in (x.diff(dim=2) for x in (images, images.mT) if x.shape[2] > 1):
-        along = pad(avg_pool2d(steps, (1, min(length, steps.shape[3])), 1).abs().mean(1), (0, 0, 1, 1))
+        along = pad(_window_means(steps, min(length, steps.shape[3]), 3).abs().mean(1), (0, 0, 1, 1))
         straight += (along[:, 1:-1] - 2 * along[:, 2:].maximum(along[:, :-2])).relu().square().mean().item()
         total += steps.square().mean().item()
     return straight / total

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, one_hot
 
+from cvae_fast.causal.algebra import standardised
 from cvae_fast.causal.graph import Graph
 from cvae_fast.scoring.held_out import spread
 
@@ -24,7 +25,7 @@ def shortcuts_in(graph: Graph, pictures: Tensor, labels: Tensor) -> Shortcuts | 
     if len(rows) < 2 * _BINS:
         return None
     rows, names = spread(rows, _ROWS), list(graph)
-    values = ((labels[rows] - labels[rows].mean(0)) / labels[rows].std(0)).nan_to_num()
+    values = standardised(labels[rows])
     effects = torch.zeros(len(names), dtype=torch.bool)
     for i, name in enumerate(names):
         if parents := [*map(names.index, graph.predecessors(name))]:

@@ -30,10 +30,9 @@ from cvae_fast.report.page import write_report
 from cvae_fast.runs import folder
 from cvae_fast.runs.workspace import building
 from cvae_fast.scoring.evaluate import evaluate
-from cvae_fast.train import unlabelled
+from cvae_fast.train import matrices, unlabelled
 from cvae_fast.train.devices import choose_device, from_first_process, process_group
 from cvae_fast.train.loop import Callback, Progress, Schedule, Trainer
-from cvae_fast.train.optimisers import MUON
 from cvae_fast.train.stopping import STOPPING
 from cvae_fast.train.unlabelled import read_unlabelled, under_prior, with_labels
 
@@ -100,7 +99,9 @@ def fit(
 
         trainer = Trainer(model, taught, schedule, workspace, fingerprint, callback if is_first else None)
         recipe = model.recipe(len(data.train))
-        trainer.run(recipe := replace(recipe, steps=steps or recipe.steps))
+        recipe = replace(recipe, steps=steps or recipe.steps)
+        for part in model.rounds(recipe, taught.train, None if steps else trainer.held_back_error):
+            trainer.run(part)
         with _keeping(model, "finishing it", out, unfinished=workspace):
             further = model.finish(taught.train, recipe.steps)
         if further:
@@ -177,7 +178,7 @@ def _record_origin(model: ConceptModel, data: Data, method: str, options: Option
         "own_modules": [name for name in ("encoder", "decoder") if getattr(options, name) is not None],
         "training": asdict(schedule),
         "tuning": {
-            "muon": MUON,
+            "optimisers": _constants_of(matrices),
             "stopping": STOPPING,
             "discovery": _constants_of(discovery),
             "unlabelled": _constants_of(unlabelled),

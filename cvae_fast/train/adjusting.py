@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from cvae_fast.errors import InputError
-from cvae_fast.models.recipe import Recipe, Stage, Terms
+from cvae_fast.models.recipe import Recipe
 
 _USUAL_RATE = 1e-3  # every method's, for its encoder
-_LATER_TERMS = {"denoising"}  # of a recipe that may follow the first
 
 
 def adjusted(
@@ -27,19 +26,17 @@ def adjusted(
             group["lr"] *= factor
         return optimiser
 
-    stages = [
-        Stage(
-            partial(_weighted, terms, weights, is_first) if weights else terms,
-            [group | {"lr": group["lr"] * factor} for group in groups],
-            starts,
-        )
-        for terms, groups, starts in recipe.stages
-    ]
-    return replace(recipe, stages=stages, local_optimiser=make_local and local_optimiser)
+    return replace(
+        recipe,
+        terms=partial(_weighted, recipe, weights, is_first) if weights else recipe.terms,
+        groups=[group | {"lr": group["lr"] * factor} for group in recipe.groups],
+        local_optimiser=make_local and local_optimiser,
+    )
 
 
-def _weighted(terms: Terms, weights: Mapping[str, float], is_first: bool, *batch: Tensor) -> dict[str, Tensor]:
-    found = terms(*batch)
-    for name in weights.keys() - found.keys() - _LATER_TERMS if is_first else ():
-        raise InputError(f"this run's loss has no term {name!r}; its terms are {', '.join(found)}")
+def _weighted(recipe: Recipe, weights: Mapping[str, float], is_first: bool, *batch: Tensor) -> dict[str, Tensor]:
+    found = recipe.terms(*batch)
+    names = [*found, *recipe.later_terms]
+    for name in weights.keys() - names if is_first else ():
+        raise InputError(f"this run's loss has no term {name!r}; its terms are {', '.join(names)}")
     return {name: weights.get(name, 1) * term for name, term in found.items()}

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import safetensors
-import torch
 from torch import Tensor, nn
 
 from cvae_fast.errors import InputError
@@ -25,7 +24,7 @@ def write_checkpoint(
     path: Path, fingerprint: str, position: Position, model: nn.Module, optimisers: Optimisers, stopping: Stopping
 ) -> None:
     parts = {"model": model.state_dict(), "best": stopping.state}
-    parts |= {f"optimiser.{i}": state for i, (_, state) in enumerate(optimisers.states())}
+    parts |= {f"optimiser.{i}": state for i, state in enumerate(optimisers.states())}
     tensors = {f"{part}.{name}": x for part, own in parts.items() for name, x in own.items()}
     save_tensors(
         tensors, path, {"fingerprint": fingerprint} | {k: json.dumps(x) for k, x in position._asdict().items()}
@@ -49,10 +48,10 @@ def restore(
     tensors: dict[str, Tensor], model: nn.Module, optimisers: Optimisers | None = None, stopping: Stopping | None = None
 ) -> None:
     model.load_state_dict(_under("model.", tensors))
-    for i, (parameter, state) in enumerate(optimisers.states() if optimisers else ()):
+    for i, state in enumerate(optimisers.states() if optimisers else ()):
         for name, x in _under(f"optimiser.{i}.", tensors).items():
             # The file is dense, and a fused optimiser assumes that its state is laid out as the parameter is.
-            state[name] = torch.empty_like(parameter).copy_(x) if name != "step" else x.to(parameter.device)
+            state[name] = state[name].copy_(x) if name in state else x
     if stopping:
         stopping.state = _under("best.", tensors)
 

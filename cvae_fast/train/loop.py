@@ -22,8 +22,8 @@ from cvae_fast.train.checkpoints import Position, read_checkpoint, restore, writ
 from cvae_fast.train.devices import from_first_process, share_weights
 from cvae_fast.train.journal import Journal
 from cvae_fast.train.optimisers import Optimisers
-from cvae_fast.train.step import keep_freed_memory, prepare_step
-from cvae_fast.train.stopping import Stopping, held_back
+from cvae_fast.train.step import prepare_step
+from cvae_fast.train.stopping import Stopping, error_on, held_back
 
 LOG_STEPS = 50
 CHECKPOINT_SECONDS = 10.0
@@ -65,7 +65,6 @@ class Trainer:
         fingerprint: str = "",
         callback: Callback | None = None,
     ) -> None:
-        keep_freed_memory()
         share_weights(model)
         self._model, self._data, self._schedule, self._callback = model, data, schedule, callback
         self._checkpoint, self._fingerprint = workspace and workspace / CHECKPOINT, fingerprint
@@ -88,8 +87,10 @@ class Trainer:
         else:
             self._train(recipe)
         self._recipes_done += 1
-        self._model.zero_grad()
         self._model.eval()
+
+    def held_back_error(self, recipe: Recipe) -> float:
+        return error_on(held_back(self._data, True)[1], self._model, recipe)
 
     def _train(self, recipe: Recipe) -> None:
         model, steps = self._model, recipe.steps
@@ -101,13 +102,12 @@ class Trainer:
             restore(self._tensors, model, optimisers, stopping)
             done, self._tensors = self._resumed.step, {}
         batches = Batches(self._data.train, rows, recipe, self._schedule.seed, model.device, rank, world)
-        offset, stage = self._journal.count - done, None
+        step, run_step = prepare_step(recipe, optimisers, batches, world > 1)
+        offset = self._journal.count - done
         while done < steps and not stopping.is_due(done):
             model.train()
             terms = []
-            for number in range(done, min(done + LOG_STEPS, steps)):
-                if stage is not (due := [x for x in recipe.stages if x.starts * (steps - 1) <= number][-1]):
-                    step, run_step = prepare_step(stage := due, optimisers, batches, world > 1)
+            for number in range(done, min(done + LOG_STEPS - (offset + done) % LOG_STEPS, steps)):
                 with span("batch"):
                     inputs = batches.draw(offset + number, number / steps)
                 terms.append(run_step(*inputs).clone())
@@ -119,7 +119,7 @@ class Trainer:
             self._save_if_due(done, optimisers, stopping)
             if self._callback:
                 means = dict(zip(step.names, losses.mean(0).tolist(), strict=True))
-                self._callback(Progress(offset + done, offset + steps, means))
+                self._callback(Progress(offset + done, offset + steps + recipe.later_steps, means))
         stopping.keep_best()
 
     def _record(self, names: list[str], losses: Tensor) -> None:

@@ -24,6 +24,13 @@ def held_back(data: Data, wanted: bool) -> tuple[Tensor, Tensor]:
     return rows[:kept].sort().values, data.train.take(rows[kept:])[0]
 
 
+@torch.no_grad()
+def error_on(images: Tensor, model: nn.Module, recipe: Recipe) -> float:
+    assert recipe.error
+    model.eval()
+    return from_first_process(recipe.error(images).item()) if len(images) else math.inf
+
+
 class Stopping:
     """`state` holds the best weights so far, and what else a checkpoint needs."""
 
@@ -52,8 +59,5 @@ class Stopping:
         if latest > STOPPING["tolerance"] * least:
             self._model.load_state_dict({name[8:]: x for name, x in self.state.items() if name.startswith("weights.")})
 
-    @torch.no_grad()
     def _error(self, images: Tensor) -> float:
-        assert self._recipe.error
-        self._model.eval()
-        return from_first_process(self._recipe.error(images).item())
+        return error_on(images, self._model, self._recipe)

@@ -10,7 +10,7 @@ import torch
 import cvae_fast as cf
 from cvae_fast.models.baselines.base import best_assignment
 from cvae_fast.models.interface import Options
-from cvae_fast.models.methods import COMPARED
+from cvae_fast.models.methods import named
 from cvae_fast.train import loop
 from cvae_fast.train.batches import Batches
 from tests.samples import bar_values, command, draw_bars
@@ -48,7 +48,7 @@ def test_the_assignment_is_the_best_one_and_not_the_greedy_one():
 
 
 def test_dc_ign_trains_on_groups_in_which_one_concept_changes():
-    model = COMPARED["dc-ign"].for_data(DATA, None, Options())
+    model = named("dc-ign").for_data(DATA, None, Options())
     batches = Batches(
         DATA.train, torch.arange(len(DATA.train)), replace(model.recipe(1), batch_size=512), 0, model.device
     )

@@ -17,9 +17,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cvae_fast as cf
-from cvae_fast.models.causal_vae import CausalVAE
 from cvae_fast.models.interface import Options
-from cvae_fast.models.methods import COMPARED
+from cvae_fast.models.methods import COMPARED, DEFAULT, named
 from cvae_fast.train import loop
 from cvae_fast.train.batches import Batches
 from cvae_fast.train.optimisers import Optimisers
@@ -210,14 +209,17 @@ def test_a_mixed_precision_step_never_reads_a_value_on_the_host(bars_folder, met
             return func(*args, **(kwargs or {}))
 
     data, graph = cf.load_data(bars_folder), nx.DiGraph({"cause": ["effect"], "effect": [], "other": []})
-    model = COMPARED.get(method, CausalVAE).for_data(data, lambda _: graph, Options())
-    recipe = model.editor.recipe(model, data.train, 1) if method == "denoiser" else model.recipe(1)
-    inputs = Batches(data.train, torch.arange(len(data.train)), recipe, 0, model.device)(0, 0.7)
-    for stage in recipe.stages:
-        step = Step(stage, Optimisers(recipe, model.device, distributed=False), mixed_precision=True)
+    model = named(method if method in COMPARED else DEFAULT).for_data(data, lambda _: graph, Options())
+    whole = model.editor.recipe(model, data.train, 1) if method == "denoiser" else model.recipe(1)
+    inputs = Batches(data.train, torch.arange(len(data.train)), whole, 0, model.device)(0, 0.7)
+    for recipe in [whole] if method == "denoiser" else model.rounds(whole, data.train, None):
+        step = Step(recipe, Optimisers(recipe, model.device, distributed=False), mixed_precision=True)
+        trained, reached = {x for group in recipe.groups for x in group["params"]}, set()
+        for parameter in trained:
+            parameter.register_post_accumulate_grad_hook(reached.add)
         first = step(*inputs)
         with NoSync():
             later = [step(*inputs) for _ in range(4)]
         assert later[-1].sum() < first.sum()
         # DistributedDataParallel stalls on a parameter that takes no part.
-        assert all(parameter.grad is not None for group in stage.groups for parameter in group["params"])
+        assert reached == trained

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cvae_fast.causal.algebra import standardised
 from cvae_fast.causal.discovery.columns import Columns, check_columns, with_classes_in_order
 from cvae_fast.causal.discovery.confidence import Confidence, checked
 from cvae_fast.causal.discovery.directions import oriented
@@ -151,7 +152,7 @@ def _weights(edges: Mask, scorer: FamilyScorer, values: NDArray[np.float64]) -> 
     weights = {}
     whole = [family_of(edges, i) for i in range(len(edges))]
     scorer.fit([*whole, *(Family(*part) for family in whole for part in family.parts())])
-    scaled = np.nan_to_num((values - np.nanmean(values, 0)) / np.nanstd(values, 0))
+    scaled = np.nan_to_num(standardised(values))
     for i, parents in whole:
         slopes = np.linalg.lstsq(scaled[:, list(parents)], scaled[:, i])[0]
         for j, slope in zip(parents, slopes, strict=True):

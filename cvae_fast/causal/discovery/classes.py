@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from cvae_fast.causal.discovery.columns import Columns
 from cvae_fast.causal.discovery.regression import Mechanism, Regressions
+from cvae_fast.descent import Adam
 
 _MOST_GROUPS = 12  # an effect's classes are merged with their like down to this many, and so are its parents'
 _STEPS, _BATCH, _RATE, _WEIGHT_DECAY = 250, 128, 0.05, 0.1
@@ -73,9 +74,7 @@ def class_surprise(
         torch.arange(rows) // 32 % 2 if rows >= 256 else torch.arange(rows) % 2,
     )
     regressions = Regressions(2 * families, 1, parents.shape[1] * width, mechanism, backend, generator, outputs)
-    optimiser = torch.optim.AdamW(
-        regressions.parameters, _RATE, (0.9, 0.98), weight_decay=_WEIGHT_DECAY * 1000 / rows, fused=True
-    )
+    adam = Adam(regressions.parameters, (0.9, 0.98), _WEIGHT_DECAY * 1000 / rows)
     sides = [(halves == side).nonzero()[:, 0] for side in (0, 1)]
 
     def surprise(batch: Tensor, codes: Tensor) -> Tensor:
@@ -86,10 +85,8 @@ def class_surprise(
 
     for step in range(_STEPS):
         batch = torch.stack([side[torch.randint(len(side), (_BATCH,), generator=generator)] for side in sides])
-        optimiser.zero_grad()
         (surprise(batch, plain_codes) * usable[:, batch].movedim(1, 0)).sum().backward()
-        optimiser.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - step / _STEPS))
-        optimiser.step()
+        adam.step(_RATE * min(1, 2 * (1 - step / _STEPS)))
 
     @torch.no_grad()
     def held_out(codes: Tensor) -> Tensor:

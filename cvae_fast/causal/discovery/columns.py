@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from cvae_fast.causal.algebra import standardised
 from cvae_fast.causal.kinds import MOST_ORDERED_LEVELS, Labels, order_by_likeness, other_columns
 from cvae_fast.causal.rows import canonical_order
 from cvae_fast.causal.variables import Categorical
@@ -39,10 +40,15 @@ def check_columns(values: NDArray[np.float64], names: Sequence[str], allow_twins
             problems.append(f"{name!r} is constant")
         elif not allow_twins:
             # Ranks would also match a rising function of the column, which is a legitimate effect.
-            shape = np.nan_to_num((column - known.mean()) / known.std(), nan=np.pi)
+            shape = np.nan_to_num(standardised(column), nan=np.pi)
             if (twin := seen.setdefault(hashlib.sha1((shape.round(7) + 0).tobytes()).digest(), name)) != name:
                 problems.append(f"{name!r} duplicates {twin!r}")
     raise_together(problems)
+
+
+def is_fine(values: ArrayLike) -> bool:
+    """Whether there are enough different ones to show the shape of their noise."""
+    return len(np.unique(values)) > MOST_ORDERED_LEVELS
 
 
 def with_classes_in_order(labels: Labels) -> NDArray[np.float64]:
@@ -75,7 +81,7 @@ class Columns:
     step: Tensor  # the gap between a rounded column's levels
     categorical: Tensor
     classes: Tensor  # a categorical column's, numbered from 0; otherwise 0
-    fine: Tensor  # whether it has enough different values to show the shape of its noise
+    fine: Tensor  # whether it is a number that `is_fine`
     measured: Tensor  # and is not piled up on one of them
     repeated: Tensor  # whether it describes such objects
 
@@ -88,7 +94,7 @@ class Columns:
     def of(cls, values: NDArray[np.float64], categorical: NDArray[np.bool_], rng: np.random.Generator) -> "Columns":
         values = values[_chosen_rows(values, rng)]
         scores = np.stack([_normal_scores_if_heavy_tailed(column) for column in values.T], axis=1)
-        centred, raw = ((x - np.nanmean(x, 0)) / np.nanstd(x, 0).clip(min=1e-300) for x in (scores, values))
+        centred, raw = standardised(scores), standardised(values)
         known = ~np.isnan(centred)
         levels = [np.unique(column[mask]) for column, mask in zip(centred.T, known.T, strict=True)]
         binary = np.array([len(level) == 2 for level in levels])
@@ -103,7 +109,7 @@ class Columns:
         commonest = np.array(
             [np.unique(x[own], return_counts=True)[1].max(initial=0) for x, own in zip(values.T, known.T, strict=True)]
         )
-        fine = ~categorical & (np.array([*map(len, levels)]) > MOST_ORDERED_LEVELS)
+        fine = ~categorical & np.array([*map(is_fine, levels)])
         measured = fine & (commonest < PILED_UP * known.sum(0))
         repeated, first = _repeats(values, measured)
         arrays = signed, raw, known, binary, step, categorical, classes, fine, measured, repeated

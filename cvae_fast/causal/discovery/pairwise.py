@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.special import ndtr, ndtri
 
+from cvae_fast.causal.algebra import standardised
 from cvae_fast.causal.discovery import ridge
-from cvae_fast.causal.discovery.columns import PILED_UP, normal_scores
+from cvae_fast.causal.discovery.columns import PILED_UP, is_fine, normal_scores
 from cvae_fast.causal.discovery.noise import gains_over_gaussian
 from cvae_fast.causal.kinds import MOST_ORDERED_LEVELS
 
@@ -26,17 +27,17 @@ _LEAST_SPREAD = 0.15  # of the average one
 def costs(cause: Tensor, effect: Tensor) -> Tensor:
     """Three for measurements, which err on different tables. The entropies of the cause and of location-scale noise;
     the error as a fraction of the effect's range; and the absolute error between normal scores."""
-    inputs, ranked, effect = normal_scores(cause)[None], normal_scores(effect), _standard(effect)
+    inputs, ranked, effect = normal_scores(cause)[None], normal_scores(effect), standardised(effect)
     errors = residuals(inputs, effect)
     low, high = effect.quantile(torch.tensor([_OUTLYING, 1 - _OUTLYING]))
-    entropy = _entropy(_standard(cause), trimmed=True) + _scaled_entropy(inputs, errors, trimmed=True)
+    entropy = _entropy(standardised(cause), trimmed=True) + _scaled_entropy(inputs, errors, trimmed=True)
     scatter = residuals(inputs, ranked).abs().mean() / ranked.abs().mean()
     return torch.stack([entropy, (errors.std() / (high - low)).log(), scatter]).nan_to_num()
 
 
 def saturates(cause: Tensor, effect: Tensor) -> bool:
     """Whether a line with Gaussian noise, squashed between two limits, fits better than any curve with noise added."""
-    cause, effect = _standard(cause), _standard(effect)
+    cause, effect = standardised(cause), standardised(effect)
     low, high = effect.aminmax()
 
     def unexplained(targets: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ def saturates(cause: Tensor, effect: Tensor) -> bool:
     def fit(under: float, over: float) -> tuple[float, Tensor]:
         rise, room = (effect - low + under * (high - low)).log(), (high - effect + over * (high - low)).log()
         slope = (rise + room).mean() - ((1 + under + over) * (high - low)).log()
-        return (unexplained(rise - room).std().log() + slope).item(), _standard(rise - room)
+        return (unexplained(rise - room).std().log() + slope).item(), standardised(rise - room)
 
     surprise, logits = min((fit(*margins) for margins in product(_MARGINS, repeat=2)), key=itemgetter(0))
     errors = residuals(cause[None], effect)
@@ -58,8 +59,8 @@ def saturates(cause: Tensor, effect: Tensor) -> bool:
 
 def gain(cause: Tensor, effect: Tensor, others: Tensor, is_measured: bool) -> float:
     """The nats for each row that `cause` saves beside the `others` `[k,N]`, by the likelihood for the effect's kind."""
-    surprise, effect = _additive_surprise if is_measured else _surprise_at_levels, _standard(effect)
-    saved = surprise(others, effect) - surprise(torch.cat([others, _standard(cause)[None]]), effect)
+    surprise, effect = _additive_surprise if is_measured else _surprise_at_levels, standardised(effect)
+    saved = surprise(others, effect) - surprise(torch.cat([others, standardised(cause)[None]]), effect)
     return saved - _ANY_CURVE * (not is_measured)
 
 
@@ -86,24 +87,20 @@ def _scaled_entropy(inputs: Tensor, errors: Tensor, trimmed: bool = False) -> Te
 def _surprise_at_levels(inputs: Tensor, effect: Tensor) -> float:
     """An amount that is often zero has two parts: whether it is, and how much it is otherwise."""
     others = effect != effect.mode().values
-    if not _is_fine(effect) or others.float().mean() > 1 - PILED_UP:
+    if not is_fine(effect) or others.float().mean() > 1 - PILED_UP:
         return _ordinal_surprise(inputs, effect)
     amount = _ordinal_surprise(inputs[:, others], effect[others])
     return _ordinal_surprise(inputs, others.float()) + others.float().mean().item() * amount
 
 
-def _is_fine(x: Tensor) -> bool:
-    return len(x.unique()) > MOST_ORDERED_LEVELS
-
-
 def _ordinal_surprise(inputs: Tensor, effect: Tensor) -> float:
     """An ordered probit. Classes are in order of likeness, and many levels are merged."""
-    effect = (MOST_ORDERED_LEVELS * ndtr(normal_scores(effect))).floor() if _is_fine(effect) else effect
+    effect = (MOST_ORDERED_LEVELS * ndtr(normal_scores(effect))).floor() if is_fine(effect) else effect
     _, levels, counts = effect.unique(return_inverse=True, return_counts=True)
     if len(counts) == 1:
         return 0
     cuts = ndtri(counts.double().cumsum(0)[:-1] / len(levels))
-    curve = ridge.predictions(inputs, _standard(effect), "nonlinear")
+    curve = ridge.predictions(inputs, standardised(effect), "nonlinear")
     design = torch.cat([inputs, torch.stack([curve, curve**3])]).double()
 
     def surprise(numbers: Tensor) -> Tensor:
@@ -125,10 +122,6 @@ def _least(cost: Callable[[Tensor], Tensor], start: Tensor) -> float:
 
     search.step(descend)
     return descend()
-
-
-def _standard(x: Tensor) -> Tensor:
-    return (x - x.mean()) / x.std().clamp(min=1e-9)
 
 
 def _entropy(x: Tensor, trimmed: bool = False) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from cvae_fast import ops
 from cvae_fast.causal.discovery.columns import Columns
 from cvae_fast.causal.discovery.regression import RESOLUTION, Mechanism, Regressions, residuals
+from cvae_fast.descent import Adam
 
 _STEPS, _BATCH, _SNAPSHOTS = 160, 128, 20
 _RATE, _SPARSITY = 0.035, 0.02
@@ -29,7 +30,7 @@ def relax(
     graphs = max(1, min(8, 100 // n))
     A = torch.zeros(graphs, n, n, requires_grad=True)
     regressions = Regressions(graphs, n, 1, mechanism, backend, generator)
-    optimiser = torch.optim.Adam([A, *regressions.parameters], lr=_RATE, betas=(0.9, 0.99), fused=True)
+    adam = Adam([A, *regressions.parameters], (0.9, 0.99))
     values, targets, known = (x.T.contiguous() for x in (columns.values, columns.targets, columns.known))
     samples = torch.randint(rows, (graphs, rows), generator=generator)
     variance, history = torch.ones(graphs, 1, n), [A.detach().mean(0)]
@@ -46,10 +47,8 @@ def relax(
         if progress > _FREE_SHARE:
             weight = 0.01 * 1e5 ** ((progress - _FREE_SHARE) / (1 - _FREE_SHARE))
             penalty = penalty + weight * ops.acyclicity(masked, backend=backend).sum()
-        optimiser.zero_grad()
-        torch.autograd.backward([predictions, penalty], [errors, None])
-        optimiser.param_groups[0]["lr"] = _RATE * min(1, 3 * (1 - progress) + 0.05)
-        optimiser.step()
+        ((predictions * errors).sum() + penalty).backward()
+        adam.step(_RATE * min(1, 3 * (1 - progress) + 0.05))
         with torch.no_grad():
             # Bounded weights cannot make up for a shrinking A, so A alone says how much an edge carries.
             regressions.w1 /= regressions.w1.square().mean(-1, keepdim=True).sqrt().clamp(min=1)

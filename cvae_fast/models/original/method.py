@@ -20,7 +20,7 @@ from cvae_fast.errors import InputError
 from cvae_fast.models.interface import ConceptModel, GraphLearner, Latents, Options, Subject
 from cvae_fast.models.original.network import LABEL_SCALES, CausalVAE
 from cvae_fast.models.original.training import Adam
-from cvae_fast.models.recipe import Recipe, Stage
+from cvae_fast.models.recipe import Recipe
 
 _EPOCHS, _BATCH, _RATE = 101, 64, 1e-3
 _WEAKEST_EDGE = 0.3
@@ -112,8 +112,9 @@ class AuthorsMethod(ConceptModel):
 
     def recipe(self, rows: int) -> Recipe:
         groups, steps = [{"params": [*self.parameters()], "lr": _RATE}], _EPOCHS * math.ceil(rows / _BATCH)
-        stages, local = [Stage(self, groups)], lambda: Adam(self, _RATE)
-        return Recipe(stages, steps, self.network.z_dim, _BATCH, (0.9, 0.999), local_optimiser=local)
+        return Recipe(
+            self, groups, steps, self.network.z_dim, _BATCH, (0.9, 0.999), local_optimiser=lambda: Adam(self, _RATE)
+        )
 
     def infer(self, images: Tensor) -> Latents:
         eps = self.network.encode(self._with_alpha(images))

@@ -13,9 +13,9 @@ from cvae_fast.causal.variables import Binary, Continuous, Variable
 from cvae_fast.data.dataset import Data
 from cvae_fast.data.preparation import Preparation
 from cvae_fast.data.splits import Keys
+from cvae_fast.models import methods
 from cvae_fast.models.backbone import BackboneModel
 from cvae_fast.models.interface import ConceptModel, Subject
-from cvae_fast.models.methods import METHODS
 from cvae_fast.nets.decoder import ModuleDecoder
 from cvae_fast.nets.parts import OwnModule
 from cvae_fast.runs.format1 import natural, scenes
@@ -42,7 +42,7 @@ def open_model(
 ) -> tuple[ConceptModel, dict[str, Tensor]]:
     """The model, and its weights under today's names."""
     architecture = dict(config["architecture"])
-    kind: Any = METHODS[config["method"]]
+    kind: Any = methods.named(config["method"])
     channels, height, width = architecture.pop("image_shape")
     units = {name.rpartition(".")[2]: x.tolist() for name, x in tensors.items() if "units." in name}
     variables: list[Variable] = [

@@ -12,6 +12,7 @@ from cvae_fast.causal.structure import StructuralModel
 from cvae_fast.causal.units import Units
 from cvae_fast.data.dataset import Data, Split
 from cvae_fast.data.pixels import as_floats
+from cvae_fast.descent import Adam
 from cvae_fast.train.unlabelled.formulas import Committee
 from cvae_fast.train.unlabelled.gauges import Gauges
 
@@ -96,14 +97,12 @@ def _likeliest(model: StructuralModel, values: Tensor, errors: Tensor) -> Tensor
     free, known = (spreads > 0) & model.usable(read), read.nan_to_num()
     start, shift = model.noise_of(read).where(free, known), torch.zeros_like(read, requires_grad=True)
     among = {i for i in model.order if i not in model.discrete}
-    adam = torch.optim.Adam([shift], betas=(0.8, 0.95))
+    adam = Adam([shift], (0.8, 0.95))
     for step in range(_STEPS):
         noise = start + free * spreads * shift
         states = model.solve(noise, ~free, None, among)
         misses = (states - known) / spreads.where(free, 1)
         surprise = (_FREEDOM + 1) * (misses.square() / _FREEDOM).log1p() + free * noise.square() / model.variance
-        adam.zero_grad()
         surprise.sum().backward()
-        adam.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
-        adam.step()
+        adam.step(_RATE * (1 - step / _STEPS))
     return model.coding.units.restore(states.detach()).where(free, values)
