@@ -1,4 +1,4 @@
-"""`python -m bench.whole_run`: `cvae-fast train pendulum` from start to report, by parts, beside the authors' epoch."""
+"""`python -m bench.whole_run`: `cvae-fast train pendulum` from start to report, beside the authors' 101 epochs."""
 
 import pstats
 import subprocess
@@ -10,43 +10,61 @@ from pathlib import Path
 import typer
 
 from bench import original
+from cvae_fast.causal.graph import from_records, structural_hamming_distance
+from cvae_fast.data.scenes import SCENES
+from cvae_fast.runs.folder import read_config, read_scores
 
-_EPOCH_STEPS = 86
+_EPOCHS, _EPOCH_STEPS = 101, 86
 _PARTS = {  # a function's file and name
     "drawing the scene": ("data/loading.py", "load_data"),
-    "learning the graph": ("causal/discovery/__init__.py", "learn"),
-    "calibrating the networks": ("models/backbone.py", "calibrated"),
-    "fitting the mechanisms": ("causal/scm.py", "fit_states"),
+    "the graph, the mechanisms and the first weights": ("train/__init__.py", "_causal_model"),
     "training": ("train/loop.py", "run"),
-    "… of which forward": ("models/causal_vae.py", "forward"),
-    "… of which batches": ("train/batches.py", "__call__"),
     "finishing": ("models/causal_vae.py", "finish"),
     "scoring": ("scoring/evaluate.py", "evaluate"),
     "the report": ("report/page.py", "write_report"),
 }
 
 
-def main(steps: int = 10) -> None:
-    """The authors' epoch is the median of `steps` steps, times 86. Our run is slowed a little by cProfile."""
-    with tempfile.TemporaryDirectory() as scratch:
-        profile, run, start = f"{scratch}/profile", Path(scratch, "run"), time.perf_counter()
-        command = ["-m", "cProfile", "-o", profile, "-m", "cvae_fast", "train", "pendulum", "--out", str(run)]
-        subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL)
-        total, found = time.perf_counter() - start, pstats.Stats(profile).stats  # type: ignore[attr-defined]
-        if not run.exists():  # cProfile hides the exit status
-            sys.exit("training failed")
+def train(run: Path, seed: int, *interpreter: str) -> float:
+    """Returns the seconds."""
+    start, line = time.perf_counter(), ["-m", "cvae_fast", "train", "pendulum", "--seed", str(seed), "--out", str(run)]
+    subprocess.run([sys.executable, *interpreter, *line], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
+def print_parts(run: Path) -> None:
+    total = train(run, 0, "-m", "cProfile", "-o", profile := f"{run}.profile")
+    if not run.exists():  # cProfile hides the exit status
+        sys.exit("training failed")
+    found = pstats.Stats(profile).stats  # type: ignore[attr-defined]
     parts = {
         part: sum(
             row[3] for (path, _, name), row in found.items() if path.endswith(f"cvae_fast/{file}") and name == own
         )
         for part, (file, own) in _PARTS.items()
     }
-    parts["imports, saving and the rest"] = total - sum(x for part, x in parts.items() if "of which" not in part)
-    print("| part | seconds | share |\n|---|--:|--:|")
-    for part, seconds in parts.items():
-        print(f"| {part} | {seconds:.1f} | {seconds / total:.0%} |")
-    epoch = _EPOCH_STEPS * original.measured(original.WAYS[0], steps)[0]
-    print(f"\nThe run takes {total:.0f} s, and an epoch of the authors' recipe in plain PyTorch {epoch:.0f} s.")
+    print("\n| part, under cProfile | share |\n|---|--:|")
+    for part, seconds in (parts | {"imports, saving and the rest": total - sum(parts.values())}).items():
+        print(f"| {part} | {seconds / total:.0%} |")
+
+
+def main(seeds: int = 3, steps: int = 10) -> None:
+    """The authors' time is the median of `steps` of their steps in plain PyTorch, times the steps of their run."""
+    theirs = _EPOCHS * _EPOCH_STEPS * original.measured(original.WAYS[0], steps)[0]
+    print(f"The authors' recipe would take {theirs:,.0f} s.\n")
+    print("| seed | seconds | speed-up | MIC | TIC | SHD | error ratios |\n|--:|--:|--:|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in range(seeds):
+            seconds = train(run := Path(scratch, str(seed)), seed)
+            scores, config = read_scores(run), read_config(run)
+            edges = from_records(config["concepts"], config["edges"]).edges
+            ratios = ", ".join(f"{own['error_ratio']:.3f}" for own in scores["concepts"].values())
+            print(
+                f"| {seed} | {seconds:.1f} | {theirs / seconds:.0f}× | {scores['mic']:.1f} | {scores['tic']:.1f} "
+                f"| {structural_hamming_distance(edges, SCENES['pendulum'].edges)} | {ratios} |",
+                flush=True,
+            )
+        print_parts(Path(scratch, "profiled"))
 
 
 if __name__ == "__main__":

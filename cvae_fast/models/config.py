@@ -20,7 +20,9 @@ class Budget:
     decay: float = 0.7
     betas: tuple[float, float] = (0.9, 0.99)
     # The round without extra latents. Errors are fractions of the pictures' variance.
-    first_round: float = 0.4
+    first_steps: int = 1200
+    first_share: tuple[float, float] = (0.4, 0.7)  # of steps that the user gives: at least, and at most
+    second_share: float = 0.6  # of the usual steps
     first_betas: tuple[float, float] = (0.8, 0.95)
     neighbours_error: float = 0.15  # between pictures with the nearest labels; below this, the round is worth trying
     enough_error: float = 0.006  # on held-back pictures; below this, training ends with it
@@ -36,7 +38,7 @@ class Objective:
     """Terms that are not listed weigh 1. Times are fractions of training."""
 
     leakage: float = 20.0
-    consistency: float = 0.25
+    consistency: float = 0.15
     consistency_starts: float = 0.15
     consistency_one_in: int = 4
     label_smoothing: float = 0.01  # for each level

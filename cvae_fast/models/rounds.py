@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,10 @@ def rounds_of(model: "CausalVAE", whole: Recipe, split: Split, error_of: HeldBac
     """Exact effects need the first round, or the extra latents would stand in for the concepts while the gates are
     chosen. Other sets try it if their labels seem to decide the pictures."""
     budget, decoder, variance = model.config.budget, model.decoder, model.encoder.contrast.item() ** 2
-    first, start = int(budget.first_round * whole.steps), model.config.networks.gates.closing
+    first, second = budget.first_steps, round(budget.second_share * whole.steps)
+    if not error_of:
+        first = int(np.clip(first, *(share * whole.steps for share in budget.first_share)))
+        second = whole.steps - first
     is_possible = first and model.guards_effects and model.config.extra
     if not (is_possible and isinstance(decoder, StandardDecoder)) or not (
         model.exact.any() or (error_of and _neighbours_error(split) < budget.neighbours_error * variance)
@@ -42,19 +46,20 @@ def rounds_of(model: "CausalVAE", whole: Recipe, split: Split, error_of: HeldBac
         steps=first,
         betas=budget.first_betas,
         later_terms=("kl_extra", "leakage", *whole.later_terms),
-        later_steps=0 if error_of else whole.steps - first,
+        later_steps=0 if error_of else second,
     )
     # A run that resumes in the second round has been given its flag back by now.
     if not model.uses_extras and error_of and error_of(whole) < budget.enough_error * variance:
         return
 
     model.uses_extras.fill_(True)
+    start = model.config.networks.gates.closing
     with_extras = model.terms(extras_start=start)
 
     def after_closing(images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
         return with_extras(images, labels, noise, start + (1 - start) * progress)
 
-    yield replace(whole, terms=after_closing, steps=whole.steps - first, ramps=budget.second_ramps)
+    yield replace(whole, terms=after_closing, steps=second, ramps=budget.second_ramps)
 
 
 def _neighbours_error(split: Split) -> float:

@@ -99,8 +99,8 @@ class PatchNetworks(nn.Module):
     @torch.no_grad()
     def sharpen(self) -> None:
         """Where the concepts draw everything, a pixel changes within a small part of their range."""
-        self.weights[0][:, : self.penalties.shape[1]].mul_(self._settings.sharpening)
-        self.biases[0].mul_(self._settings.sharpening)
+        self.weights[0][:, : self.penalties.shape[1]].mul_(self._settings.alone.sharpening)
+        self.biases[0].mul_(self._settings.alone.sharpening)
 
     def forward(self, z: Tensor, extra: Tensor, noise: Tensor | None = None, progress: Tensor | None = None) -> Tensor:
         """Logits `[patches,B,pixels]`. What is read with noise is shrunk as its posterior mean would be."""
@@ -122,16 +122,15 @@ class PatchNetworks(nn.Module):
             x = torch.baddbmm(bias, elu(x, inplace=True) if layer else x, weight)
         return x
 
-    def rate_penalty(self, progress: Tensor) -> dict[str, Tensor]:
+    def rate_penalty(self, progress: Tensor, is_alone: bool) -> dict[str, Tensor]:
         if self.log_gates is None:
             return {}
         gates, nats = self._settings.gates, softplus(self.log_gates.squeeze(1), 2)
         with torch.no_grad():
             nearby = self.influence @ nats
             unshared = 1 - nearby / (nearby.amax(1, keepdim=True) + 1e-6)
-            early = (
-                gates.rate_penalty * (progress / gates.warm_up).clamp(max=1) * (1 + gates.unshared_penalty * unshared)
-            )
+            full = self._settings.alone.rate_penalty if is_alone else gates.rate_penalty
+            early = full * (progress / gates.warm_up).clamp(max=1) * (1 + gates.unshared_penalty * unshared)
             penalties = self.penalties * torch.where(progress < gates.closing, early, gates.late_rate_penalty)
         return {"gate_rate": (penalties * nats).sum()}
 
@@ -144,7 +143,7 @@ class PatchNetworks(nn.Module):
         first, *later = self.weights
         return [
             *self._adam_groups([first]),
-            {"params": later, "lr": self._settings.rates.whitened, "rule": "whitening"},
+            {"params": later, "lr": self._settings.alone.whitened_rate, "rule": "whitening"},
         ]
 
     def _adam_groups(self, weights: list[Tensor]) -> Groups:

@@ -26,7 +26,6 @@ class Rates:
     decoder: float = 2e-3
     embeddings: float = 6e-3
     patches: float = 0.64  # over their width
-    whitened: float = 0.02  # of the patches' later layers, while there are no extra latents
     gates: float = 0.05
     own_module: float = 1.5e-3
     encoder_decay: float = 0.1
@@ -55,10 +54,22 @@ class Gates:
 
 
 @dataclass(frozen=True)
+class Alone:
+    """While the patches' networks train without the trunk and the extra latents."""
+
+    sharpening: float = 3.0  # of their first layer's first weights
+    whitened_rate: float = 0.022  # of their later layers
+    # They fit so closely that the absolute error would hide the few poor pictures, and the usual penalty would close
+    # gates that a thin line needs.
+    absolute: float = 0.1
+    rate_penalty: float = 0.005
+
+
+@dataclass(frozen=True)
 class Networks:
     widths: Widths = Widths()
     rates: Rates = Rates()
     pixels: PixelLoss = PixelLoss()
     gates: Gates = Gates()
+    alone: Alone = Alone()
     redrawn: float = 0.1  # a pixel whose decoding moves by this much, of 0..1, shows something else now
-    sharpening: float = 3.0  # of the patches' first layer, if it starts without extra latents

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,8 +68,10 @@ class StandardDecoder(TrainableDecoder):
 
     def losses(self, latents: Tensor, images: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
         logits, patches = self._logits(latents, noise, progress), self._patches_of(images)
-        error = _PixelError.apply(logits, self._gain(latents), patches, self._settings.pixels)
-        terms = {"reconstruction": error} | self.patches.rate_penalty(progress)
+        settings, is_alone = self._settings, self._is_alone(latents)
+        weights = replace(settings.pixels, absolute=settings.alone.absolute) if is_alone else settings.pixels
+        error = _PixelError.apply(logits, self._gain(latents), patches, weights)
+        terms = {"reconstruction": error} | self.patches.rate_penalty(progress, is_alone)
         return {name: self._weight * term for name, term in terms.items()}
 
     def parameter_groups(self) -> Groups:

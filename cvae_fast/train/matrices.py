@@ -63,7 +63,7 @@ def _orthogonalised(matrices: list[Tensor]) -> list[Tensor]:
     for place, own in zip(places, lying, strict=True):
         x[place] = own
     (a, b, c), x = POLYNOMIAL, x.div_(x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    gram, factors = x @ x.mT, []
+    gram, factors = x @ x.mT, list[Tensor]()
     for _ in range(ITERATIONS):
         gram = factors[-1] @ gram @ factors[-1] if factors else gram
         factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))

@@ -16,7 +16,7 @@ from cvae_fast import original
 from cvae_fast.capture import Captured
 from cvae_fast.nets.parts import OwnModule
 from cvae_fast.train import step
-from cvae_fast.train.optimisers import Muon
+from cvae_fast.train.matrices import Muon
 from cvae_fast.train.precision import NarrowWeights
 from tests.samples import bar_values, draw_bars
 
@@ -131,13 +131,13 @@ def test_a_users_module_is_tried_on_its_own_device():
 
 def test_muon_gives_the_same_with_its_matrices_padded_together():
     torch.manual_seed(0)
-    start = [torch.randn(shape) for shape in ((8, 3, 3, 3), (20, 5), (6, 40))]
+    start = [torch.randn(shape) for shape in ((8, 3, 3, 3), (20, 5), (6, 40), (40, 70))]
     results = []
     for together in (False, True):
         weights = [x.clone() for x in start]
         for x in weights:
             x.grad = x.sin()
-        Muon([{"params": weights, "lr": torch.tensor(0.1), "weight_decay": 0.5}], together).step()
+        Muon(weights, 0.5, together).step(torch.tensor(0.1))
         results.append(weights)
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
     assert torch.linalg.svdvals((0.95 * start[2] - results[1][2]) / 0.1).sub(1).abs().max() < 0.35

@@ -2,21 +2,21 @@
 
 from functools import partial
 
-import pytest
 import torch
 
 import cvae_fast as cf
-from cvae_fast.models.config import Budget
+from cvae_fast.models.causal_vae import CausalVAE
+from cvae_fast.models.config import Budget, Config
 from cvae_fast.train import loop
-from cvae_fast.train.matrices import Muon, Whitening
+from cvae_fast.train.matrices import Whitening
 from tests.samples import bar_values, draw_bars
 
 VALUES = bar_values(400)
 
 
-@pytest.fixture(autouse=True)
-def short_budget(monkeypatch):
-    monkeypatch.setattr(Budget, "steps_for", lambda *_: 750)
+def shorten(monkeypatch, first, whole):
+    budget = Budget(steps=(whole,) * 3, first_steps=first)
+    monkeypatch.setattr(CausalVAE, "config_type", partial(Config, budget=budget))
 
 
 def bars(*concepts):
@@ -38,11 +38,13 @@ def fit_until(last, data, **options):
         return None, seen
 
 
-def test_pictures_that_their_labels_decide_take_one_round(tmp_path):
+def test_pictures_that_their_labels_decide_take_one_round(tmp_path, monkeypatch):
+    shorten(monkeypatch, 300, 750)
     data = bars("cause", "other")  # the effect follows from its cause
     model, seen = fit_until(None, data, graph=[])
     assert seen[-1][:2] == (300, 300)
     assert "kl_extra" not in seen[-1].losses
+    monkeypatch.undo()
     model.save(tmp_path / "run")
     for each in (model, cf.load(tmp_path / "run")):
         assert cf.metrics.psnr(each.reconstruct(data.test.images), data.test.images / 255) > 33
@@ -51,7 +53,7 @@ def test_pictures_that_their_labels_decide_take_one_round(tmp_path):
 
 
 def test_an_unlabelled_bar_gets_a_second_round_which_resumes_with_the_same_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr(Budget, "steps_for", lambda *_: 250)
+    shorten(monkeypatch, 100, 250)
     data, graph = bars("cause", "effect"), [("cause", "effect")]
     unbroken, seen = fit_until(None, data, graph=graph)
     assert [progress.steps for progress in seen] == [100] * 2 + [250] * 3
@@ -66,22 +68,10 @@ def test_an_unlabelled_bar_gets_a_second_round_which_resumes_with_the_same_bits(
 
 
 def test_unrelated_labels_skip_the_first_round_and_given_steps_are_all_taken():
-    assert fit_until(50, bars("cause", "effect"), graph=[])[1][0].steps == 750
+    data = bars("cause", "effect")
+    assert fit_until(50, data, graph=[])[1][0].steps == Budget().steps_for(len(data.train))
     _, seen = fit_until(None, bars(*VALUES), graph=[("cause", "effect")], steps=60)
-    assert [progress[:2] for progress in seen] == [(24, 60), (50, 60), (60, 60)]
-
-
-@pytest.mark.parametrize("together", [False, True])
-def test_muon_steps_along_the_nearest_orthogonal_matrix(together):
-    torch.manual_seed(0)
-    weights = [torch.zeros(shape) for shape in ((8, 70), (100, 40), (40, 90))]
-    grads = [torch.randn_like(x) for x in weights]
-    for x, grad in zip(weights, grads, strict=True):
-        x.grad = grad.clone()
-    Muon(weights, 0, together).step(torch.tensor(1.0))
-    for x, grad in zip(weights, grads, strict=True):
-        u, _, v = torch.linalg.svd(grad, full_matrices=False)
-        assert torch.cosine_similarity(x.flatten(), -(u @ v).flatten(), 0) > 0.97
+    assert [progress[:2] for progress in seen] == [(42, 60), (50, 60), (60, 60)]
 
 
 def test_whitening_fits_weights_that_correlated_inputs_hide():
