@@ -18,6 +18,7 @@ from cvae_fast.data.loading import load_data
 from cvae_fast.data.scenes import SCENES
 from cvae_fast.models.causal_vae import CausalVAE
 from cvae_fast.models.interface import Options
+from cvae_fast.models.recipe import Recipe
 from cvae_fast.train.batches import Batches
 from cvae_fast.train.devices import choose_device
 from cvae_fast.train.optimisers import Optimisers
@@ -66,9 +67,8 @@ def operators_in(call: Call) -> Counter[str]:
     return counts
 
 
-def as_on_a_gpu(model: CausalVAE, batches: Batches) -> Call:
+def as_on_a_gpu(model: CausalVAE, recipe: Recipe, batches: Batches) -> Call:
     """The step that is captured there, on any device."""
-    recipe = model.recipe(0)
     optimisers, inputs = Optimisers(recipe, model.device, distributed=False, together=True), batches(0, 0.7)
     (step := Step(recipe, optimisers, mixed_precision=True))(*inputs)
     return lambda: step(*inputs)
@@ -88,10 +88,12 @@ def main(
         f"{1e3 * times['ours']:.2f} ms a step, against {1e3 * times['eager']:.2f} ms: "
         f"{times['eager'] / times['ours']:.2f}×"
     )
-    counts = operators_in(as_on_a_gpu(model, batches))
-    print(
-        f"{counts.total()} operators on a GPU:", ", ".join(f"{count} {name}" for name, count in counts.most_common(12))
-    )
+    whole = model.recipe(0)
+    first = next(model.rounds(whole, batches.split, None))
+    for name, recipe in (("with the extra latents", whole), ("in the first round", first)):
+        counts = operators_in(as_on_a_gpu(model, recipe, batches))
+        commonest = ", ".join(f"{count} {operator}" for operator, count in counts.most_common(12))
+        print(f"{counts.total()} operators on a GPU, {name}: {commonest}")
     if out:
         out.write_text(json.dumps(times))
 

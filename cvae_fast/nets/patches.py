@@ -136,19 +136,18 @@ class PatchNetworks(nn.Module):
 
     def parameter_groups(self) -> Groups:
         mixing = {"params": [*self.mixing.parameters()] if self.mixing else [], "lr": self._settings.rates.decoder}
-        return [*self._adam_groups([*self.weights]), mixing]
+        return [*self._adam_groups([*self.weights], self._settings.rates.gates), mixing]
 
     def concept_groups(self) -> Groups:
         """Without extra latents the inputs span few dimensions, and whitening gains most."""
         first, *later = self.weights
         return [
-            *self._adam_groups([first]),
+            *self._adam_groups([first], self._settings.alone.gates_rate),
             {"params": later, "lr": self._settings.alone.whitened_rate, "rule": "whitening"},
         ]
 
-    def _adam_groups(self, weights: list[Tensor]) -> Groups:
-        rates = self._settings.rates
+    def _adam_groups(self, weights: list[Tensor], gates_rate: float) -> Groups:
         return [
-            {"params": [*weights, *self.biases], "lr": rates.patches / self.weights[0].shape[2]},
-            {"params": [] if self.log_gates is None else [self.log_gates], "lr": rates.gates},
+            {"params": [*weights, *self.biases], "lr": self._settings.rates.patches / self.weights[0].shape[2]},
+            {"params": [] if self.log_gates is None else [self.log_gates], "lr": gates_rate},
         ]

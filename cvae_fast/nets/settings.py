@@ -59,6 +59,7 @@ class Alone:
 
     sharpening: float = 3.0  # of their first layer's first weights
     whitened_rate: float = 0.022  # of their later layers
+    gates_rate: float = 0.08
     # They fit so closely that the absolute error would hide the few poor pictures, and the usual penalty would close
     # gates that a thin line needs.
     absolute: float = 0.1

@@ -19,7 +19,7 @@ class Batches:
     def __init__(
         self, split: Split, rows: Tensor, recipe: Recipe, seed: int, device: torch.device, rank: int = 0, world: int = 1
     ) -> None:
-        self._split, self._seed, self.device, self._choose_rows = split, seed, device, recipe.choose_rows
+        self.split, self._seed, self.device, self._choose_rows = split, seed, device, recipe.choose_rows
         size, self._rows = recipe.batch_size, rows.numpy()
         self._shape, self._own = (size * world, recipe.noise_size), slice(rank * size, (rank + 1) * size)
         self._labelled = self._rows[~split.labels[rows].isnan().all(1).numpy()]
@@ -46,7 +46,7 @@ class Batches:
         if self._choose_rows:
             rows = self._choose_rows(rows, noise, rng)
         own_rows, numbers = map(torch.from_numpy, (rows[self._own], np.append(noise[self._own], np.float32(progress))))
-        return tuple(map(self._send, (numbers, *([own_rows] if self._resident else self._split.take(own_rows)))))
+        return tuple(map(self._send, (numbers, *([own_rows] if self._resident else self.split.take(own_rows)))))
 
     def _in_turn(self, first: int, count: int) -> NDArray[np.int64]:
         """Epoch after epoch, each shuffled anew. Drawn at random, some rows of a large set would never be seen."""
