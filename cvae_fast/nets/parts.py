@@ -12,7 +12,8 @@ from torch.nn.functional import avg_pool2d, max_pool2d, pad
 
 from cvae_fast.data.pixels import ImageShape
 
-Groups = list[dict[str, Any]]  # parameters, each with its peak "lr", and a "rule" unless that is Adam
+# Parameters, each with its peak "lr", a "rule" unless that is Adam, and Muon's "weight_decay".
+Groups = list[dict[str, Any]]
 
 
 class Grid:

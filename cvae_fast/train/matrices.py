@@ -3,7 +3,7 @@ are so closely correlated that plain steps would move it along only a few direct
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -34,21 +34,23 @@ class Muon(_Momentum):
     torch's own takes no convolutions, and iterates in bfloat16, which many processors have to emulate.
     """
 
-    def __init__(self, weights: Sequence[Tensor], weight_decay: float, together: bool) -> None:
-        """Padding all the matrices `together` costs arithmetic, and saves a GPU most of its launches."""
+    def __init__(self, decays: Mapping[Tensor, float], together: bool) -> None:
+        """For the weights in `decays`. Padding them all `together` costs arithmetic, and saves a GPU most of its launches."""
 
         def size(x: Tensor) -> int:
             return 0 if together else math.ceil(min(len(x), x[0].numel()) / 32)
 
-        super().__init__(weights := sorted(weights, key=size))
-        self._weight_decay, self._counts = weight_decay, [len([*own]) for _, own in itertools.groupby(weights, size)]
+        super().__init__(weights := sorted(decays, key=size))
+        self._counts = [len([*own]) for _, own in itertools.groupby(weights, size)]
+        self._decaying = {decay: [x for x in weights if decays[x] == decay] for decay in decays.values()}
 
     @torch.no_grad()
     def step(self, rate: Tensor) -> None:
         # With channels last, this order of a kernel's axes needs no copy.
         matrices = (x.movedim(1, -1).flatten(1) for x in self._nesterov())
         directions = [x for count in self._counts for x in _orthogonalised([*itertools.islice(matrices, count)])]
-        torch._foreach_mul_([*self.state], 1 - rate * self._weight_decay)
+        for decay, own in self._decaying.items():
+            torch._foreach_mul_(own, 1 - rate * decay)
         for weight, direction in zip(self.state, directions, strict=True):
             shaped = direction.view(weight.movedim(1, -1).shape).movedim(-1, 1)
             weight.addcmul_(shaped, rate, value=-(max(1, direction.shape[0] / direction.shape[1]) ** 0.5))

@@ -1,7 +1,5 @@
 """A recipe's update rules and their rates, as one optimiser."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,18 +8,20 @@ from cvae_fast.models.recipe import Recipe
 from cvae_fast.nets.parts import Groups
 from cvae_fast.train.matrices import Muon, Whitening
 
+Rule = Adam | Muon | Whitening
+
 
 class Optimisers:
     """Each group's rate is a view of one tensor, which a captured step can change."""
 
     def __init__(self, recipe: Recipe, device: torch.device, distributed: bool, together: bool = False) -> None:
         groups, on_gpu = _merged(recipe.groups), device.type == "cuda"
-        self._ramps, self._peaks = recipe.ramps, torch.tensor([group["lr"] for group in groups], device=device)
+        self._ramps, self._peaks = recipe.ramps, torch.tensor([peak for _, peak in groups], device=device)
         self._rates = self._peaks.clone()
-        self._rules: list[Adam | Muon | Whitening | _Local] = (
+        self._rules: list[Rule | _Local] = (
             [_Local(recipe.local_optimiser())]
             if recipe.local_optimiser and not (on_gpu or distributed)
-            else [_rule_for(group, recipe.betas, together or on_gpu) for group in groups]
+            else [_rule_for(name, own, recipe.betas, together or on_gpu) for (name, _), own in groups.items()]
         )
 
     def step(self, progress: Tensor) -> None:
@@ -50,15 +50,20 @@ class _Local:
         self._optimiser.zero_grad()
 
 
-def _rule_for(group: dict[str, Any], betas: tuple[float, float], together: bool) -> Adam | Muon | Whitening:
-    if group.get("rule") == "muon":
-        return Muon(group["params"], group["weight_decay"], together)
-    return Whitening(group["params"]) if group.get("rule") == "whitening" else Adam(group["params"], betas)
+def _rule_for(name: str, weights: dict[Tensor, float], betas: tuple[float, float], together: bool) -> Rule:
+    return (
+        Muon(weights, together)
+        if name == "muon"
+        else Whitening([*weights])
+        if name == "whitening"
+        else Adam(weights, betas)
+    )
 
 
-def _merged(groups: Groups) -> Groups:
-    """Those with the same settings as one, since each costs launches of its own."""
-    merged: dict[frozenset[tuple[str, Any]], list[Tensor]] = {}
+def _merged(groups: Groups) -> dict[tuple[str, float], dict[Tensor, float]]:
+    """The weights and their decays, for each rule and peak rate, since each of those costs launches of its own."""
+    merged: dict[tuple[str, float], dict[Tensor, float]] = {}
     for group in groups:
-        merged.setdefault(frozenset(x for x in group.items() if x[0] != "params"), []).extend(group["params"])
-    return [dict(settings, params=own) for settings, own in merged.items() if own]
+        for weight in group["params"]:
+            merged.setdefault((group.get("rule", "adam"), group["lr"]), {})[weight] = group.get("weight_decay", 0)
+    return merged

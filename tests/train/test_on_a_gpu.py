@@ -137,7 +137,7 @@ def test_muon_gives_the_same_with_its_matrices_padded_together():
         weights = [x.clone() for x in start]
         for x in weights:
             x.grad = x.sin()
-        Muon(weights, 0.5, together).step(torch.tensor(0.1))
+        Muon(dict.fromkeys(weights, 0.5), together).step(torch.tensor(0.1))
         results.append(weights)
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
     assert torch.linalg.svdvals((0.95 * start[2] - results[1][2]) / 0.1).sub(1).abs().max() < 0.35
