@@ -35,7 +35,7 @@ class Muon(_Momentum):
     """
 
     def __init__(self, decays: Mapping[Tensor, float], together: bool) -> None:
-        """For the weights in `decays`. Padding them all `together` costs arithmetic, and saves a GPU most of its launches."""
+        """For the weights in `decays`. Padding all `together` costs arithmetic, and saves a GPU most launches."""
 
         def size(x: Tensor) -> int:
             return 0 if together else math.ceil(min(len(x), x[0].numel()) / 32)
