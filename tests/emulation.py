@@ -23,10 +23,10 @@ if modules := os.environ.get("CVAE_FAST_TEST_MODULES"):
 
 
 def forget_plans():
-    from cvae_fast.ops import dispatch, plan
+    from cvae_fast.ops import plan, structural
 
     plan.plan_for.cache_clear()
-    dispatch._eager_plan.cache_clear()
+    structural._plan_for.cache_clear()
 
 
 def pretend_cpu_is_gpu(monkeypatch, multiprocessors=1, capability=90, shared_bytes=99 << 10):
@@ -69,7 +69,7 @@ def build(folder, module, sanitize="", source=ROOT):
         # Python is not instrumented, so the runtime must be loaded first, with libstdc++ for it to see exceptions.
         names = ("libtsan.so" if sanitize == "thread" else "libasan.so", "libstdc++.so")
         paths = [subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip() for name in names]
-        environment |= {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0"}
+        environment |= {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=2"}
     if sanitize == "thread":
         environment |= {"TSAN_OPTIONS": "halt_on_error=1", "OMP_NUM_THREADS": "1"}
     return environment

@@ -21,6 +21,7 @@ struct CpuKernels {
   void (*backward)(const Problem&, const Backward&, int threads);
   void (*sweep_forward)(const Problem&, const SweepForward&, int threads);
   void (*sweep_backward)(const Problem&, const SweepBackward&, int threads);
+  void (*wide_transpose)(float* to, const float* from, Index rows, Index columns, int threads);
   void (*wide_forward)(const WideLayer&, const float* inputs, float* out, int threads);
   void (*wide_backward)(const WideLayer&, const float* grads, float* out, int threads);
   void (*wide_adam)(const WideLayer&, const float* grads, const float* inputs, const AdamStep&, int threads);

@@ -2,14 +2,19 @@
 // computes it again, unless the problem keeps it.
 #pragma once
 
-#include "arrays.h"
+#include <optional>
+
+#include "network.h"
+#include "paired.h"
 
 namespace cvae::CVAE_ISA {
 
-// The parameters, or their gradients.
+// The parameters, or their gradients. Paired w1 can be far the largest array, and is converted a piece at a time.
 template <class T>
 struct MixWeights {
-  T *A, *w1, *b1, *w2, *b2;
+  T* A;
+  Array<std::remove_const_t<T>> w1;
+  T *b1, *w2, *b2;
 };
 
 struct MixSizes {
@@ -24,197 +29,243 @@ struct MixSizes {
   Index total() const { return A + w1 + b1 + w2 + b2; }
 };
 
-// A batch of one tile passes over paired weights once, so widening a whole copy of them would be most of the work.
-// MixWeights::w1 then points at the caller's 16-bit numbers.
-inline bool streams_w1(const Problem& p) {
-  return p.paired && p.batch <= 16 && (p.dtype == Dtype::bfloat16 || p.dtype == Dtype::float16);
-}
-
 inline double mix_work(const Problem& p) {
   constexpr Index kEluCost = 12;
   const double per_sample = p.n * (p.hidden * (p.inputs_per_concept() + p.d_out + kEluCost) + p.n * p.d);
   return per_sample * (p.batch + 16);
 }
 
-// Computes some of the concepts, for one tile of the batch at a time.
+inline bool has_small_networks(const Problem& p) {
+  return !p.keeps_hidden && SmallNetwork<float>::suits(p.inputs_per_concept(), p.hidden, p.d_out);
+}
+
+// How a problem's batch is cut into tiles, and each concept computed on them.
 template <class T>
-class Mixer {
- public:
-  Mixer(const Problem& p, MixWeights<const T> weights, Range concepts, Index width)
-      : p_(p),
-        weights_(weights),
-        concepts_(concepts),
-        block_(p.d * p.hidden),
-        chunk_parents_(lesser(p.n, greater<Index>(1, kChunkRows / p.d))),
-        z_(p.n * p.d * width),
-        own_hidden_(p.hidden * width),
-        y_(concepts.size() * p.d_out * width),
-        summed_(p.paired ? 0 : concepts.size() * p.d * width),
-        parents_(p.paired ? 0 : concepts.size() * p.n),
-        masked_(p.paired ? chunk_parents_ * block_ : 0) {
-    if (!p.paired) transpose<T>(parents_, p.n, weights.A + concepts.begin, p.n, p.n, concepts.size());
-  }
+struct MixForm {
+  bool in_registers;  // as a SmallNetwork, and not by products
+  bool by_sample;     // as in Tile, where the samples are too few to fill vectors
+  Index width;
 
-  void forward(Array<T> z, Array<T> y, Array<T> kept, Index samples) {
-    read_inputs(z, samples);
-    for (Index i = concepts_.begin; i < concepts_.end; ++i) {
-      const Array<T> own_kept = place_hidden(kept, i);
-      activate(i);
-      if (own_kept && own_kept.is_narrow()) own_kept.write(hidden_, p_.hidden * samples);
-      multiply<T>({p_.d_out, samples, p_.hidden, rows_for(i, y_, p_.d_out), w2(i).t(), tile(hidden_),
-                   repeated(weights_.b2 + i * p_.d_out)});
-    }
-    (y + concepts_.begin * p_.d_out).write_tile(y_, samples, concepts_.size() * p_.d_out, p_.n * p_.d_out);
-  }
-
-  // Writes grad_z, and this tile's share of `sums`: added to them, unless they are `fresh`.
-  void backward(Array<T> z, Array<T> grad_y, Array<T> grad_z, MixWeights<T> sums, Array<T> kept, Index samples,
-                bool fresh) {
-    const Index n = p_.n, d = p_.d, H = p_.hidden, d_out = p_.d_out, count = concepts_.size();
-    Scratch<T> grad_hidden(H * samples), grad_inputs(n * d * samples), ones(samples);
-    Scratch<T> grad_summed(p_.paired ? 0 : count * d * samples);
-    for (Index sample = 0; sample < samples; ++sample) ones[sample] = 1;
-    const auto accumulate = [&](Index rows, Index columns, Index depth, View<T> sum, View<const T> a, View<const T> b) {
-      multiply<T>({rows, columns, depth, sum, a, b.t(), fresh ? View<T>{} : sum});
-    };
-    read_inputs(z, samples);
-    (grad_y + concepts_.begin * d_out).read_tile(y_, samples, count * d_out, n * d_out);
-    accumulate(1, count * d_out, samples, rows_of(sums.b2 + concepts_.begin * d_out, 0), tile(ones), tile(y_));
-    for (Index i = concepts_.begin; i < concepts_.end; ++i) {
-      const View<T> grad_out = rows_for(i, y_, d_out), grad_pre = tile(grad_hidden);
-      const Array<T> own_kept = place_hidden(kept, i);
-      if (!own_kept)
-        activate(i);
-      else if (own_kept.is_narrow())
-        own_kept.read(hidden_, H * samples);
-      accumulate(H, d_out, samples, rows_of(sums.w2 + i * H * d_out, d_out), tile(hidden_), grad_out);
-      multiply<T>({H, samples, d_out, grad_pre, w2(i), grad_out, {}});
-      for_vectors<T>(H * samples, [&, out = grad_hidden.get(), in = hidden_](Index at, auto lanes) {
-        store(out + at, load(out + at, lanes) * elu_slope(load(in + at, lanes)), lanes);
-      });
-      accumulate(1, H, samples, rows_of(sums.b1 + i * H, 0), tile(ones), grad_pre);
-      if (p_.paired) {
-        backward_paired(i, grad_pre, grad_z ? tile(grad_inputs) : View<T>{}, sums, fresh);
-      } else {
-        accumulate(d, H, samples, rows_of(sums.w1 + i * block_, H), rows_for(i, summed_, d), grad_pre);
-        multiply<T>({d, samples, H, rows_for(i, grad_summed, d), rows_of(weights_.w1 + i * block_, H), grad_pre, {}});
-      }
-    }
-    if (!p_.paired) {
-      const Index columns = d * samples;
-      const View<T> by_concept = rows_of<T>(grad_summed, columns);
-      accumulate(n, count, columns, rows_of(sums.A + concepts_.begin, n), rows_of<T>(z_, columns), by_concept);
-      if (grad_z)
-        multiply<T>({n,
-                     columns,
-                     count,
-                     rows_of<T>(grad_inputs, columns),
-                     rows_of(weights_.A + concepts_.begin, n),
-                     by_concept,
-                     {}});
-    }
-    if (grad_z) grad_z.write_tile(grad_inputs, samples, n * d, n * d);
+  explicit MixForm(const Problem& p) {
+    const Index inputs = p.inputs_per_concept();
+    // Paired weights are streamed once a tile, which a narrow tile would not repay.
+    const Index features = p.paired ? lesser<Index>(inputs, 512) : p.n * greater(p.d, p.d_out);
+    const Index roomy = tile_width<T>(features, 64, p.batch);
+    // In registers, each weight's gradient ends in a sum across lanes, which a narrow tile would not repay.
+    const bool repays = roomy == 64 || roomy >= greater<Index>(12, 2 * (inputs + p.d_out));
+    in_registers = kIsBundle<T> || (!kIsDouble<T> && has_small_networks(p) && repays);
+    by_sample = !in_registers && roomy <= (p.paired && PairedLayer<T>::uses_pairs(p) ? 16 : 32);
+    width = by_sample && p.paired ? p.batch : tile_width<T>(features, widest(p), p.batch);
   }
 
  private:
-  // Paired weights are masked this many rows at a time, so that the masked copy stays in the L1 cache.
-  static constexpr Index kChunkRows = 96;
+  // What is passed over many times should stay in the L1 cache: a small network's inputs, their gradient and its
+  // outputs, or else the hidden layer.
+  Index widest(const Problem& p) const {
+    if (in_registers) return (2 * p.inputs_per_concept() + p.d_out <= 40 ? 256 : 128) / (kIsBundle<T> ? 16 : 1);
+    return (p.hidden <= 32 ? 128 : 64) * (p.paired && PairedLayer<T>::uses_pairs(p) ? 2 : 1);
+  }
+};
 
-  View<T> tile(T* data) const { return rows_of(data, samples_); }
-  View<T> rows_for(Index i, T* data, Index rows) const { return tile(data + (i - concepts_.begin) * rows * samples_); }
-  View<const T> w2(Index i) const { return rows_of(weights_.w2 + i * p_.hidden * p_.d_out, p_.d_out); }
-
-  // Concept i's part of what is kept, where its hidden layer also lies unless it must be widened.
-  Array<T> place_hidden(Array<T> kept, Index i) {
-    const Array<T> own = kept + i * p_.hidden * samples_;
-    hidden_ = own && !own.is_narrow() ? own.wide() : own_hidden_;
-    return own;
+// Computes some of the concepts on one tile of the batch.
+template <class T>
+class Mixer {
+ public:
+  Mixer(const Problem& p, const MixForm<T>& form, MixWeights<const T> weights, Range concepts, Array<T> z,
+        Index samples)
+      : p_(p),
+        form_(form),
+        weights_(weights),
+        concepts_(concepts),
+        samples_(samples),
+        z_tile_{samples, p.paired ? 1 : p.n, p.inputs_per_concept(), step_for(samples), form.by_sample},
+        y_tile_{samples, 1, concepts.size() * p.d_out, z_tile_.step, form.by_sample},
+        z_(z_tile_.size()),
+        y_(y_tile_.size()),
+        summed_(p.paired ? 0 : concepts.size() * z_tile_.pitch()) {
+    z.read(z_, z_tile_, p.n * p.d);
+    const View<const T> parents = rows_of(weights.A + concepts.begin, p.n).t();
+    if (!p.paired)
+      multiply<T>({concepts.size(),
+                   z_tile_.columns(),
+                   p.n,
+                   z_tile_.by_group(summed_),
+                   parents,
+                   z_tile_.by_group(z_),
+                   {},
+                   p.is_bfloat16()});
   }
 
-  void read_inputs(Array<T> z, Index samples) {
-    samples_ = samples;
-    const Index n = p_.n, columns = p_.d * samples;
-    z.read_tile(z_, samples, n * p_.d, n * p_.d);
-    if (!p_.paired)
-      multiply<T>({concepts_.size(),
-                   columns,
-                   n,
-                   rows_of<T>(summed_, columns),
-                   rows_of<T>(parents_, n),
-                   rows_of<T>(z_, columns),
-                   {}});
+  void forward(Array<T> y, Array<T> kept) const {
+    if (form_.in_registers) {
+      if constexpr (!kIsDouble<T>) forward_in_registers();
+    } else if constexpr (!kIsBundle<T>) {
+      forward_by_products(kept);
+    }
+    (y + concepts_.begin * p_.d_out).write(y_, y_tile_, p_.n * p_.d_out);
   }
 
-  // The block of w1 at `offset`, where it lies or widened into `room`.
-  const T* paired_w1(Index offset, T* room) const {
-    if (!streams_) return weights_.w1 + offset;
-    (Array<T>(weights_.w1, p_.dtype) + offset).read(room, block_);
+  // Writes grad_z, and this tile's share of `sums`: added to them, unless they are `fresh`.
+  void backward(Array<T> grad_y, Array<T> grad_z, MixWeights<T> sums, Array<T> kept, bool fresh) const {
+    const Index n = p_.n, count = concepts_.size(), columns = z_tile_.columns();
+    (grad_y + concepts_.begin * p_.d_out).read(y_, y_tile_, n * p_.d_out);
+    add_row_sums(sums.b2 + concepts_.begin * p_.d_out, y_tile_.group(y_), y_tile_.width, samples_, fresh);
+    // Paired concepts all add to z's gradient. Otherwise each one's takes the place of its summed parents.
+    const Scratch<T> grad_inputs(z_tile_.pitch());
+    const View<T> grad_x = grad_z || !p_.paired ? z_tile_.group(grad_inputs) : View<T>{};
+    if (form_.in_registers) {
+      if constexpr (!kIsDouble<T>) backward_in_registers(grad_x, sums, fresh);
+    } else if constexpr (!kIsBundle<T>) {
+      backward_by_products(grad_x, sums, kept, fresh);
+    }
+    if (!p_.paired) {
+      const View<T> z = z_tile_.by_group(z_), grad_summed = z_tile_.by_group(summed_);
+      accumulate(n, count, columns, rows_of(sums.A + concepts_.begin, n), z, grad_summed, fresh, p_.is_bfloat16());
+      if (grad_z)
+        multiply<T>(
+            {n, columns, count, z, rows_of(weights_.A + concepts_.begin, n), grad_summed, {}, p_.is_bfloat16()});
+    }
+    if (grad_z) grad_z.write(p_.paired ? grad_inputs : z_, z_tile_, n * p_.d);
+  }
+
+ private:
+  Index step_for(Index samples) const {
+    return p_.paired && !form_.in_registers ? row_step_for<T>(samples) : padded<T>(samples);
+  }
+
+  View<T> inputs(Index i) const { return p_.paired ? z_tile_.group(z_) : z_tile_.group(summed_, i - concepts_.begin); }
+  View<T> outputs(Index i) const { return y_tile_.group(y_).from((i - concepts_.begin) * p_.d_out, 0); }
+
+  // Concept i's part of the parameters or their gradients, with `w1` for its first layer unless that is shared.
+  template <class U>
+  NetworkWeights<U> own(const MixWeights<U>& all, Index i, T* w1 = nullptr) const {
+    const Index H = p_.hidden;
+    return {p_.paired ? w1 : all.w1.direct() + i * p_.d * H, all.b1 + i * H, all.w2 + i * H * p_.d_out};
+  }
+
+  SmallNetwork<T> network(Index i, const MaskedWeights<T>& masked) const {
+    return {z_tile_.width, p_.hidden, p_.d_out, own(weights_, i, p_.paired ? masked.mask(i, {0, p_.n}) : nullptr)};
+  }
+
+  void forward_in_registers() const {
+    const MaskedWeights<T> masked(p_, weights_.A, weights_.w1, p_.paired * p_.n);
+    for (Index i = concepts_.begin; i < concepts_.end; ++i) {
+      const View<T> y = outputs(i);
+      for (Index row = 0; row < p_.d_out; ++row) fill(y.at(row, 0), y.row_step, weights_.b2[i * p_.d_out + row]);
+      network(i, masked).forward(inputs(i), y, samples_);
+    }
+  }
+
+  void backward_in_registers(View<T> grad_x, MixWeights<T> sums, bool fresh) const {
+    const MaskedWeights<T> masked(p_, weights_.A, weights_.w1, p_.paired * p_.n);
+    for (Index i = concepts_.begin; i < concepts_.end; ++i) {
+      if (grad_x.data && (!p_.paired || i == concepts_.begin)) fill(grad_x.data, z_tile_.pitch(), T{});
+      network(i, masked).backward(inputs(i), outputs(i), grad_x, own(sums, i, masked.data()), samples_,
+                                  fresh || p_.paired, fresh);
+      if (p_.paired)
+        masked.pass_gradient(i, {0, p_.n}, sums.A, sums.w1, fresh);
+      else
+        copy<T>(inputs(i).data, grad_x.data, z_tile_.pitch());
+    }
+  }
+
+  // The first layer of each concept, in whichever form the problem has.
+  class FirstLayer {
+   public:
+    FirstLayer(const Mixer& mixer, bool backward) : m_(mixer) {
+      if (m_.p_.paired && m_.form_.by_sample)
+        few_.emplace(m_.p_, m_.weights_.A, m_.weights_.w1, m_.z_, m_.samples_);
+      else if (m_.p_.paired)
+        many_.emplace(m_.p_, m_.weights_.A, m_.weights_.w1, m_.inputs(0), m_.samples_, !backward || !m_.p_.keeps_hidden,
+                      backward);
+    }
+
+    // The hidden layer, in a tile of `size` numbers.
+    void activate(Index i, View<T> hidden, Index size) const {
+      const Index H = m_.p_.hidden;
+      const NetworkWeights<const T> weights = m_.own(m_.weights_, i);
+      const View<const T> bias = repeated(weights.b1);
+      if (few_)
+        few_->forward(i, hidden, bias);
+      else if (many_)
+        many_->forward(i, hidden, bias);
+      else
+        multiply<T>(
+            {H, m_.samples_, m_.p_.d, hidden, rows_of(weights.w1, H).t(), m_.inputs(i), bias, m_.p_.is_bfloat16()});
+      apply_elu(hidden.data, size);
+    }
+
+    void backward(Index i, View<T> grad_pre, View<T> grad_x, MixWeights<T> sums, bool fresh) const {
+      const PairedGradients<T> grads{sums.A, sums.w1, grad_x, fresh, i == m_.concepts_.begin};
+      if (few_) return few_->backward(i, grad_pre, grads);
+      if (many_) return many_->backward(i, grad_pre, grads);
+      const Index d = m_.p_.d, H = m_.p_.hidden;
+      accumulate<T>(d, H, m_.samples_, rows_of(m_.own(sums, i).w1, H), m_.inputs(i), grad_pre, fresh,
+                    m_.p_.is_bfloat16());
+      multiply<T>(
+          {d, m_.samples_, H, m_.inputs(i), rows_of(m_.own(m_.weights_, i).w1, H), grad_pre, {}, m_.p_.is_bfloat16()});
+    }
+
+   private:
+    const Mixer& m_;
+    std::optional<PairedLayerOfFew<T>> few_;
+    std::optional<PairedLayer<T>> many_;
+  };
+
+  // What is kept has no gaps between its rows.
+  Tile<T> hidden_tile() const { return {samples_, 1, p_.hidden, padded<T>(samples_), form_.by_sample}; }
+  bool hidden_has_gaps() const { return hidden_tile().size() != p_.hidden * samples_; }
+
+  void keep(Array<T> kept, const T* hidden) const {
+    if (!hidden_has_gaps()) return kept.write(hidden, p_.hidden * samples_);
+    for (Index row = 0; row < p_.hidden; ++row)
+      (kept + row * samples_).write(hidden + row * padded<T>(samples_), samples_);
+  }
+
+  T* recall(Array<T> kept, T* room) const {
+    if (!hidden_has_gaps()) return const_cast<T*>(kept.in(room, p_.hidden * samples_));
+    for (Index row = 0; row < p_.hidden; ++row)
+      (kept + row * samples_).read(room + row * padded<T>(samples_), samples_);
     return room;
   }
 
-  // A[j,i] w1[i,j] for `count` parents j from `first`. Masking the weights is cheaper than masking the samples.
-  View<T> mask(Index i, Index first, Index count) {
-    const Index block = block_;
-    for (Index j = 0; j < count; ++j) {
-      T* to = masked_ + j * block;
-      const T strength = weights_.A[(first + j) * p_.n + i], *from = paired_w1((i * p_.n + first + j) * block, to);
-      for_vectors<T>(block, [&](Index at, auto lanes) { store(to + at, strength * load(from + at, lanes), lanes); });
+  void forward_by_products(Array<T> kept) const {
+    const Index H = p_.hidden, d_out = p_.d_out, size = hidden_tile().size();
+    const FirstLayer first(*this, false);
+    const Scratch<T> room(size);
+    for (Index i = concepts_.begin; i < concepts_.end; ++i) {
+      const View<T> hidden = hidden_tile().group(room);
+      first.activate(i, hidden, size);
+      if (kept) keep(kept + i * H * samples_, room);
+      multiply<T>({d_out, samples_, H, outputs(i), rows_of(own(weights_, i).w2, d_out).t(), hidden,
+                   repeated(weights_.b2 + i * d_out), p_.is_bfloat16()});
     }
-    return rows_of<T>(masked_, p_.hidden);
   }
 
-  void activate(Index i) {
-    const Index d = p_.d, H = p_.hidden;
-    const View<T> hidden = tile(hidden_);
-    const View<const T> bias = repeated(weights_.b1 + i * H);
-    if (!p_.paired)
-      multiply<T>({H, samples_, d, hidden, rows_of(weights_.w1 + i * block_, H).t(), rows_for(i, summed_, d), bias});
-    for (Index first = 0; p_.paired && first < p_.n; first += chunk_parents_) {
-      const Index count = lesser(chunk_parents_, p_.n - first);
-      multiply<T>({H, samples_, count * d, hidden, mask(i, first, count).t(), tile(z_).from(first * d, 0),
-                   first ? View<const T>(hidden) : bias});
-    }
-    for_vectors<T>(H * samples_,
-                   [data = hidden_](Index at, auto lanes) { store(data + at, elu<T>(load(data + at, lanes)), lanes); });
-  }
-
-  void backward_paired(Index i, View<T> grad_pre, View<T> grad_inputs, MixWeights<T> sums, bool fresh) {
-    const Index n = p_.n, d = p_.d, H = p_.hidden, block = block_;
-    Scratch<T> widened(streams_ ? block : 0);
-    for (Index first = 0; first < n; first += chunk_parents_) {
-      const Index count = lesser(chunk_parents_, n - first);
-      if (grad_inputs.data) {
-        const View<T> out = grad_inputs.from(first * d, 0);
-        const View<T> masked = count == n && !p_.keeps_hidden ? rows_of<T>(masked_, H) : mask(i, first, count);
-        multiply<T>({count * d, samples_, H, out, masked, grad_pre, i == concepts_.begin ? View<T>{} : out});
-      }
-      // The masked weights' gradient takes their place, and gives the gradients of both factors.
-      multiply<T>({count * d, H, samples_, rows_of<T>(masked_, H), tile(z_).from(first * d, 0), grad_pre.t(), {}});
-      for (Index j = first; j < first + count; ++j) {
-        const Index offset = (i * n + j) * block;
-        const T strength = weights_.A[j * n + i], *w1 = paired_w1(offset, widened);
-        const T* grad_masked = masked_ + (j - first) * block;
-        T* grad_w1 = streams_ ? widened.get() : sums.w1 + offset;
-        Vec<T> grad_strength{};
-        for_vectors<T>(block, [&](Index at, auto lanes) {
-          const Vec<T> grad = load(grad_masked + at, lanes);
-          grad_strength += grad * load(w1 + at, lanes);
-          store(grad_w1 + at, strength * grad + (fresh ? Vec<T>{} : load(grad_w1 + at, lanes)), lanes);
-        });
-        if (streams_) (Array<T>(sums.w1, p_.dtype) + offset).write(grad_w1, block);
-        sums.A[j * n + i] = sum<T>(grad_strength) + (fresh ? T{0} : sums.A[j * n + i]);
-      }
+  void backward_by_products(View<T> grad_x, MixWeights<T> sums, Array<T> kept, bool fresh) const {
+    const Index H = p_.hidden, d_out = p_.d_out, size = hidden_tile().size();
+    const FirstLayer first(*this, true);
+    const Scratch<T> room(size), grad_hidden(size);
+    const View<T> grad_pre = hidden_tile().group(grad_hidden);
+    for (Index i = concepts_.begin; i < concepts_.end; ++i) {
+      const View<T> hidden = hidden_tile().group(kept ? recall(kept + i * H * samples_, room) : room.get());
+      if (!kept) first.activate(i, hidden, size);
+      accumulate<T>(H, d_out, samples_, rows_of(own(sums, i).w2, d_out), hidden, outputs(i), fresh, p_.is_bfloat16());
+      multiply<T>(
+          {H, samples_, d_out, grad_pre, rows_of(own(weights_, i).w2, d_out), outputs(i), {}, p_.is_bfloat16()});
+      apply_elu_slope<T>(grad_hidden, hidden.data, size);
+      add_row_sums(own(sums, i).b1, grad_pre, H, samples_, fresh);
+      first.backward(i, grad_pre, grad_x, sums, fresh);
     }
   }
 
   const Problem& p_;
+  const MixForm<T>& form_;
   const MixWeights<const T> weights_;
   const Range concepts_;
-  const Index block_, chunk_parents_;
-  const bool streams_ = streams_w1(p_);
-  Index samples_ = 0;
-  T* hidden_ = nullptr;
-  Scratch<T> z_, own_hidden_, y_, summed_, parents_, masked_;
+  const Index samples_;
+  const Tile<T> z_tile_, y_tile_;
+  const Scratch<T> z_, y_, summed_;
 };
 
 // Threads share out either the batch or the concepts. In backward each then needs its own copy of the
@@ -222,41 +273,52 @@ class Mixer {
 template <class T>
 struct MixSplit {
   const Problem& p;
-  Index width, grain;
+  MixForm<T> form;
+  Index grain;
   bool by_batch;
   int parts;
 
-  MixSplit(const Problem& p, double work, int threads)
+  MixSplit(const Problem& p, int passes, int threads)
       : p(p),
-        // Paired weights are streamed once a tile, which a narrow tile would not repay.
-        width(tile_width<T>(p.paired ? lesser<Index>(p.n * p.d, 512) : p.n * greater(p.d, p.d_out),
-                            p.hidden <= 32 ? 128 : 64, p.batch)),
+        form(p),
         // A kept hidden layer is laid out by tiles, so those must not depend on the number of threads.
-        grain(p.keeps_hidden ? greater<Index>(width, 1) : 16),
-        by_batch(p.batch >= (p.keeps_hidden ? 16 * grain : 32) && MixSizes(p).total() <= p.batch * p.n * p.d),
-        parts(threads_for(work, by_batch ? p.batch / grain : p.n, threads)) {}
+        grain(p.keeps_hidden ? greater<Index>(form.width, 1) : 16),
+        by_batch(p.batch >= (p.keeps_hidden ? 8 * grain : 64) && MixSizes(p).total() <= p.batch * p.n * p.d),
+        parts(threads == 1 ? 1 : threads_for(passes * mix_work(p), by_batch ? p.batch / grain : p.n, threads)) {}
+
+  // Whether each gradient of w1 is written only once, and so need not be summed as T.
+  bool writes_w1_once() const { return p.batch <= form.width && (parts == 1 || !by_batch); }
 
   Array<T> kept(T* hidden, Index first) const {
     T* data = p.keeps_hidden ? hidden : nullptr;
-    return (p.dtype == Dtype::bfloat16 ? Array<T>(data, p.dtype) : Array<T>(data)) + first * p.n * p.hidden;
+    return (p.is_bfloat16() ? Array<T>(data, p.dtype) : Array<T>(data)) + first * p.n * p.hidden;
   }
 
-  // Calls body(mixer, first_sample, samples, is_first) for each of this part's tiles.
+  // Calls body(mixer, first_sample, is_first) for each of this part's tiles.
   template <class Body>
-  void run(int part, MixWeights<const T> weights, Body body) const {
+  void run(int part, MixWeights<const T> weights, Array<T> z, Body body) const {
     const Range batch = by_batch ? piece(p.batch, part, parts, grain) : Range{0, p.batch};
-    Mixer<T> mixer(p, weights, by_batch ? Range{0, p.n} : piece(p.n, part, parts), width);
-    const auto on_tile = [&](Index first, Index samples, bool is_first) { body(mixer, first, samples, is_first); };
-    streams_w1(p) ? for_tiles(batch, width, on_tile, 0) : for_tiles(batch, width, on_tile);
+    const Range concepts = by_batch ? Range{0, p.n} : piece(p.n, part, parts);
+    for_tiles(batch, form.width, [&](Index first, Index samples, bool is_first) {
+      body(Mixer<T>(p, form, weights, concepts, z + first * p.n * p.d, samples), first, is_first);
+    });
   }
 };
 
+// Whether w1 is left as it lies.
+template <class T>
+bool streams_w1(const Problem& p) {
+  return p.paired && !kIsBundle<T>;
+}
+
 template <class T>
 void mix_forward(const Problem& p, MixWeights<const T> weights, Array<T> z, Array<T> y, T* hidden, int threads) {
-  const MixSplit<T> split(p, mix_work(p), threads);
+  const MixSplit<T> split(p, 1, threads);
+  const Input<T> w1(weights.w1, streams_w1<T>(p) ? 0 : MixSizes(p).w1);
+  weights.w1 = w1.array();
   parallel(split.parts, [&](int part) {
-    split.run(part, weights, [&](Mixer<T>& mixer, Index first, Index samples, bool) {
-      mixer.forward(z + first * p.n * p.d, y + first * p.n * p.d_out, split.kept(hidden, first), samples);
+    split.run(part, weights, z, [&](const Mixer<T>& mixer, Index first, bool) {
+      mixer.forward(y + first * p.n * p.d_out, split.kept(hidden, first));
     });
   });
 }
@@ -264,33 +326,48 @@ void mix_forward(const Problem& p, MixWeights<const T> weights, Array<T> z, Arra
 template <class T>
 void mix_backward(const Problem& p, MixWeights<const T> weights, Array<T> z, Array<T> grad_y, Array<T> grad_z,
                   MixWeights<T> grads, T* hidden, int threads) {
-  const MixSplit<T> split(p, 3 * mix_work(p), threads);
+  const MixSplit<T> split(p, 3, threads);
   const MixSizes sizes(p);
+  const bool streams_grad = streams_w1<T>(p) && split.writes_w1_once();
+  const Input<T> w1(weights.w1, streams_w1<T>(p) ? 0 : sizes.w1);
+  const Output<T> grad_w1(grads.w1, streams_grad ? 0 : sizes.w1);
+  weights.w1 = w1.array();
+  grads.w1 = grad_w1.array();
   const bool own_weights = split.by_batch, own_grad_z = !split.by_batch && split.parts > 1 && grad_z;
   const Index features = p.n * p.d, z_size = p.batch * features;
-  Scratch<T> copies(own_weights ? (split.parts - 1) * sizes.total() : own_grad_z ? split.parts * z_size : 0);
+  // The first part needs no copy, unless the sum must be converted.
+  const int uncopied = own_weights || grad_z.is_direct();
+  Scratch<T> copies((split.parts - uncopied) * (own_weights ? sizes.total() : own_grad_z * z_size));
+  const auto grad_z_of = [&](int part) {
+    return own_grad_z && part >= uncopied ? Array<T>(copies + (part - uncopied) * z_size) : grad_z;
+  };
   const auto sums_of = [&](int part) -> MixWeights<T> {
     if (!own_weights || part == 0) return grads;
-    T *A = copies + (part - 1) * sizes.total(), *w1 = A + sizes.A, *b1 = w1 + sizes.w1, *w2 = b1 + sizes.b1;
-    return {A, w1, b1, w2, w2 + sizes.w2};
+    T *w1 = copies + (part - 1) * sizes.total(), *b1 = w1 + sizes.w1, *w2 = b1 + sizes.b1, *b2 = w2 + sizes.w2;
+    return {b2 + sizes.b2, w1, b1, w2, b2};
   };
   parallel(split.parts, [&](int part) {
-    const Array<T> target = own_grad_z ? Array<T>(copies + part * z_size) : grad_z;
-    split.run(part, weights, [&](Mixer<T>& mixer, Index first, Index samples, bool is_first) {
-      mixer.backward(z + first * features, grad_y + first * p.n * p.d_out, target + first * features, sums_of(part),
-                     split.kept(hidden, first), samples, is_first);
+    split.run(part, weights, z, [&](const Mixer<T>& mixer, Index first, bool is_first) {
+      mixer.backward(grad_y + first * p.n * p.d_out, grad_z_of(part) + first * features, sums_of(part),
+                     split.kept(hidden, first), is_first);
     });
   });
   for (int part = 1; own_weights && part < split.parts; ++part) {
     const MixWeights<T> sums = sums_of(part);
     add(grads.A, sums.A, sizes.A);
-    add(grads.w1, sums.w1, sizes.w1);
+    add(grads.w1.direct(), sums.w1.direct(), sizes.w1);
     add(grads.b1, sums.b1, sizes.b1);
     add(grads.w2, sums.w2, sizes.w2);
     add(grads.b2, sums.b2, sizes.b2);
   }
-  for (int part = 1; own_grad_z && part < split.parts; ++part) add<T>(copies, copies + part * z_size, z_size);
-  if (own_grad_z) grad_z.write(copies, z_size);
+  if (!own_grad_z) return;
+  const int adders = threads_for(4.0 * split.parts * z_size, split.parts, threads);
+  parallel(adders, [&](int adder) {
+    const Range own = piece(z_size, adder, adders, 32);
+    const auto own_of = [&](int part) { return grad_z_of(part).direct() + own.begin; };
+    for (int part = 1; part < split.parts; ++part) add<T>(own_of(0), own_of(part), own.size());
+    if (!uncopied) (grad_z + own.begin).write(own_of(0), own.size());
+  });
 }
 
 }  // namespace cvae::CVAE_ISA

@@ -1,9 +1,4 @@
 // The module cvae_fast._cpu.
-#include <pybind11/stl.h>
-
-#include <string>
-#include <vector>
-
 #include "../bindings.h"
 #include "kernels.h"
 
@@ -13,25 +8,50 @@ namespace cvae {
 namespace {
 
 // What this processor can run, best first.
-std::vector<std::pair<std::string, CpuKernels>> instruction_sets() {
-  std::vector<std::pair<std::string, CpuKernels>> sets;
+py::list instruction_sets() {
+  py::list sets;
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  if (has_avx2 && has_avx512) sets.emplace_back("avx512", avx512::kernels);
-  if (has_avx2) sets.emplace_back("avx2", avx2::kernels);
+  if (has_avx2 && has_avx512) sets.append(py::make_tuple("avx512", avx512::kernels));
+  if (has_avx2) sets.append(py::make_tuple("avx2", avx2::kernels));
 #endif
-  sets.emplace_back("baseline", baseline::kernels);
+  sets.append(py::make_tuple("baseline", baseline::kernels));
   return sets;
 }
 
+// A kernel for one problem, as a plain C function of the tensors: pybind11's dispatch takes as long as a small kernel.
 template <class Arrays, auto kEntry>
-void run_on_cpu(const CpuKernels& kernels, const Problem& problem, const py::tuple& tensors, int threads) {
-  const auto arrays = pointers_of<Arrays>(tensors);
-  py::gil_scoped_release unlocked;
-  (kernels.*kEntry)(problem, arrays, threads);
-}
+struct BoundKernel {
+  CpuKernels kernels;
+  Problem problem;
+  py::object count_threads;
+
+  static PyObject* call(PyObject* capsule, PyObject* tensors) try {
+    const auto& self = *static_cast<BoundKernel*>(PyCapsule_GetPointer(capsule, nullptr));
+    const auto arrays = pointers_of<Arrays>(py::reinterpret_borrow<py::object>(tensors));
+    const int threads = self.count_threads().template cast<int>();
+    {
+      py::gil_scoped_release unlocked;
+      (self.kernels.*kEntry)(self.problem, arrays, threads);
+    }
+    Py_RETURN_NONE;
+  } catch (py::error_already_set& error) {
+    return error.restore(), nullptr;
+  } catch (const py::builtin_exception& error) {
+    return error.set_error(), nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+
+  static py::object bind(const CpuKernels& kernels, const Problem& problem, py::object count_threads) {
+    static PyMethodDef method{"kernel", call, METH_O, nullptr};
+    const py::capsule self(new BoundKernel{kernels, problem, count_threads},
+                           [](void* own) { delete static_cast<BoundKernel*>(own); });
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
+  }
+};
 
 float* floats_of(py::handle tensor) {
   return reinterpret_cast<float*>(tensor.attr("data_ptr")().cast<std::uintptr_t>());
@@ -42,6 +62,13 @@ Index size_of(py::handle tensor, int axis) { return tensor.attr("size")(axis).ca
 // `batch` is one of the two operands, with the samples along its second axis.
 WideLayer layer_of(py::handle weights, py::handle batch) {
   return {floats_of(weights), size_of(weights, 0), size_of(weights, 1), size_of(batch, 1)};
+}
+
+void run_wide_transpose(const CpuKernels& kernels, py::handle matrix, py::handle out, int threads) {
+  float *from = floats_of(matrix), *to = floats_of(out);
+  const Index rows = size_of(matrix, 0), columns = size_of(matrix, 1);
+  py::gil_scoped_release unlocked;
+  kernels.wide_transpose(to, from, rows, columns, threads);
 }
 
 template <auto kEntry>
@@ -67,11 +94,12 @@ void run_wide_adam(const CpuKernels& kernels, py::handle weights, py::handle gra
 PYBIND11_MODULE(_cpu, module) {
   using namespace cvae;
   bind_problem(module);
-  py::class_<CpuKernels>(module, "CpuKernels")
-      .def("forward", run_on_cpu<Forward, &CpuKernels::forward>)
-      .def("backward", run_on_cpu<Backward, &CpuKernels::backward>)
-      .def("sweep_forward", run_on_cpu<SweepForward, &CpuKernels::sweep_forward>)
-      .def("sweep_backward", run_on_cpu<SweepBackward, &CpuKernels::sweep_backward>)
+  py::class_<CpuKernels>(module, "CpuKernels", py::module_local())
+      .def("forward", BoundKernel<Forward, &CpuKernels::forward>::bind)
+      .def("backward", BoundKernel<Backward, &CpuKernels::backward>::bind)
+      .def("sweep_forward", BoundKernel<SweepForward, &CpuKernels::sweep_forward>::bind)
+      .def("sweep_backward", BoundKernel<SweepBackward, &CpuKernels::sweep_backward>::bind)
+      .def("wide_transpose", run_wide_transpose)
       .def("wide_forward", run_wide<&CpuKernels::wide_forward>)
       .def("wide_backward", run_wide<&CpuKernels::wide_backward>)
       .def("wide_adam", run_wide_adam);

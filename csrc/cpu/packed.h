@@ -2,102 +2,100 @@
 // numbers to every lane of their sample, so the batch is used as it lies, with no tile in between.
 #pragma once
 
-#include "product.h"
+#include "moves.h"
 
 namespace cvae::CVAE_ISA {
 
-template <class T>
 class PackedMatrix {
  public:
-  static bool suits(const Problem& p) { return p.n <= kMostConcepts && p.n * p.d <= kLanes<T> && kCanPermute; }
+  static constexpr Index kRunNumbers = 8192;  // of the batch, for one call
 
-  // `columns` holds the matrix's columns one after another.
-  PackedMatrix(const Problem& p, const T* columns) : n_(p.n), d_(p.d), used_(kLanes<T> / (n_ * d_) * n_ * d_) {
-    concept_ = quotient(lane_numbers<T>(), d_) - quotient(lane_numbers<T>(), n_ * d_) * n_;
-    first_concept_ = lane_numbers<T>() - concept_ * d_;
-    for (int j = 0; j < n_; ++j) columns_[j] = permute<T>(load(columns + j * n_, n_), concept_);
+  static bool suits(const Problem& p) { return p.n <= kMostConcepts && p.n * p.d <= L && kCanPermute; }
+
+  PackedMatrix(const Problem& p, View<const float> matrix) : n_(p.n), d_(p.d), used_(L / (n_ * d_) * n_ * d_) {
+    concept_ = lane_quotients(d_) - lane_quotients(n_ * d_) * n_;
+    CVAE_UNROLL for (int j = 0; j < kMostConcepts; ++j) totals_[j] = Vec<float>{};
+    const RowMajor<float> columns(matrix.t(), n_, n_, matrix.row_step != 1);
+    for (int j = 0; j < n_; ++j) columns_[j] = permute<float>(load(columns.view.at(j, 0), n_), concept_);
   }
 
-  // out = matrix · in, for `count` numbers.
-  void apply(T* out, const T* in, Index count) const {
-    for_groups(count, [&](Index at, const int* lanes) __attribute__((always_inline)) {
-      Group x, result;
-      read(x, in + at, lanes);
-      multiply(result, x);
-      write(out + at, result, lanes);
+  // out = matrix · in
+  void apply(float* out, const float* in, Index samples) const {
+    with_concepts([&](auto registers) {
+      for_groups(out, samples * n_ * d_, [&](Index at, int lanes) { return registers.times(read(in + at, lanes)); });
     });
   }
 
-  // out = matrix · (in + more), and sums[j,i] += z[j] · out[i] over the samples. `more` may be null, or `out`.
-  void apply_and_sum(T* out, const T* in, const T* more, const T* z, T* sums, Index count) const {
-    Vec<T> totals[kMostConcepts] = {};
-    for_groups(count, [&](Index at, const int* lanes) __attribute__((always_inline)) {
-      Group x, result;
-      read(x, in + at, lanes);
-      if (more) {
-        read(result, more + at, lanes);
-        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) x[v] += result[v];
-      }
-      multiply(result, x);
-      read(x, z + at, lanes);
-      write(out + at, result, lanes);
-      for (int j = 0; j < n_; ++j) {
-        Vec<T> total{};
-        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) total += spread(x[v], j) * result[v];
-        totals[j] += total;
-      }
+  // Likewise, and sums z[j] · out[i] over the samples.
+  void apply_and_sum(float* out, const float* in, const float* z, Index samples) {
+    with_concepts([&](auto registers) {
+      Vec<float> own[registers.kConcepts] = {};
+      for_groups(out, samples * n_ * d_, [&](Index at, int lanes) {
+        const Vec<float> result = registers.times(read(in + at, lanes)), solved = read(z + at, lanes);
+        CVAE_UNROLL for (int j = 0; j < registers.kConcepts; ++j) own[j] += registers.spread(solved, j) * result;
+        return result;
+      });
+      CVAE_UNROLL for (int j = 0; j < registers.kConcepts; ++j) totals_[j] += own[j];
     });
-    for (int lane = 0; lane < used_; ++lane)
-      for (int j = 0; j < n_; ++j) sums[j * n_ + concept_[lane]] += totals[j][lane];
+  }
+
+  // Adds those sums to sums[j,i].
+  void add_sums(float* sums) const {
+    const IntVec<float> owner = lane_numbers<float>() < used_ ? concept_ : concept_ * 0 - 1;
+    for (int j = 0; j < n_; ++j) {
+      Vec<float> own[kMostConcepts];
+      CVAE_UNROLL for (int i = 0; i < kMostConcepts; ++i) own[i] = owner == i ? totals_[j] : Vec<float>{};
+      const Vec<float> row = lane_sums<float, kMostConcepts>(own);
+      CVAE_UNROLL for (int i = 0; i < kMostConcepts; ++i) if (i < n_) sums[j * n_ + i] += row[i];
+    }
   }
 
  private:
-  static constexpr int kMostConcepts = 8, kVectors = 4;
-  using Group = Vec<T>[kVectors];
+  static constexpr int L = kLanes<float>, kMostConcepts = L / 2;
 
-  static IntVec<T> quotient(IntVec<T> small, int divisor) { return small * (256 / divisor + 1) >> 8; }
+  template <int kCount>
+  struct Registers {
+    static constexpr int kConcepts = kCount;
+    Vec<float> columns[kCount];
+    IntVec<float> sources[kCount];
 
-  // Runs are short, and the hardware would be slow to notice each.
-  static void prefetch(const T* at) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(at) + 2048));
+    CVAE_INLINE Vec<float> spread(Vec<float> x, int j) const { return permute<float>(x, sources[j]); }
+    CVAE_INLINE Vec<float> times(Vec<float> x) const {
+      Vec<float> result = columns[0] * spread(x, 0);
+      CVAE_UNROLL for (int j = 1; j < kCount; ++j) result += columns[j] * spread(x, j);
+      return result;
+    }
+  };
+
+  template <int kCount = 1, class Body>
+  CVAE_INLINE void with_concepts(Body body) const {
+    if constexpr (kCount < kMostConcepts)
+      if (n_ > kCount) return with_concepts<kCount + 1>(body);
+    Registers<kCount> registers;
+    CVAE_UNROLL for (int j = 0; j < kCount; ++j) {
+      registers.columns[j] = columns_[j];
+      registers.sources[j] = lane_numbers<float>() + (j - concept_) * d_;
+    }
+    body(registers);
   }
-
-  CVAE_INLINE Vec<T> spread(Vec<T> x, int j) const { return permute<T>(x, first_concept_ + j * d_); }
 
   template <class Body>
-  CVAE_INLINE void for_groups(Index count, Body body) const {
-    const int whole[kVectors] = {used_, used_, used_, used_};
+  CVAE_INLINE void for_groups(float* out, Index count, Body body) const {
+    const int used = used_;
     Index at = 0;
-    for (; at + kVectors * used_ <= count; at += kVectors * used_) body(at, whole);
-    if (at == count) return;
-    int rest[kVectors];
-    for (int v = 0; v < kVectors; ++v) rest[v] = greater<Index>(0, lesser<Index>(used_, count - at - v * used_));
-    body(at, rest);
+    for (; at + used <= count; at += used) write(out + at, body(at, used), used);
+    if (at < count) write(out + at, body(at, int(count - at)), int(count - at));
   }
 
-  CVAE_INLINE void read(Group& x, const T* from, const int* lanes) const {
-    CVAE_UNROLL for (int v = 0; v < kVectors; from += lanes[v++]) {
-      prefetch(from);
-      x[v] = load(from, lanes[v]);
-    }
+  static CVAE_INLINE Vec<float> read(const float* from, int lanes) { return prefetch(from), load(from, lanes); }
+  static CVAE_INLINE void write(float* to, Vec<float> x, int lanes) {
+    prefetch(to);
+    store_often_whole(to, x, lanes);
   }
 
-  CVAE_INLINE void write(T* to, const Group& x, const int* lanes) const {
-    CVAE_UNROLL for (int v = 0; v < kVectors; to += lanes[v++]) {
-      prefetch(to);
-      store(to, x[v], lanes[v]);
-    }
-  }
-
-  CVAE_INLINE void multiply(Group& result, const Group& x) const {
-    CVAE_UNROLL for (int v = 0; v < kVectors; ++v) result[v] = Vec<T>{};
-    for (int j = 0; j < n_; ++j)
-      CVAE_UNROLL for (int v = 0; v < kVectors; ++v) result[v] += columns_[j] * spread(x[v], j);
-  }
-
-  const int n_, d_, used_;             // used_ lanes hold whole samples
-  IntVec<T> concept_, first_concept_;  // for each lane: its concept, and the same number's lane in concept 0
-  Vec<T> columns_[kMostConcepts];
+  const int n_, d_, used_;  // used_ lanes hold whole samples
+  IntVec<float> concept_;   // of each lane
+  Vec<float> columns_[kMostConcepts], totals_[kMostConcepts];
 };
 
 }  // namespace cvae::CVAE_ISA

@@ -1,72 +1,9 @@
 // Matrix products on strided views, from one sample by four numbers up to a thousand squared.
 #pragma once
 
-#include "runtime.h"
+#include "narrow.h"
 
 namespace cvae::CVAE_ISA {
-
-template <class T>
-struct View {
-  T* data = nullptr;
-  Index row_step = 0, column_step = 1;
-
-  CVAE_INLINE T* at(Index row, Index column) const { return data + row * row_step + column * column_step; }
-  CVAE_INLINE View from(Index row, Index column) const {
-    return {data ? at(row, column) : nullptr, row_step, column_step};
-  }
-  CVAE_INLINE View t() const { return {data, column_step, row_step}; }
-  CVAE_INLINE operator View<const T>() const { return {data, row_step, column_step}; }
-};
-
-template <class T>
-CVAE_INLINE View<T> rows_of(T* data, Index width) {
-  return {data, width, 1};
-}
-
-// The matrix whose every column is `column`.
-template <class T>
-CVAE_INLINE View<T> repeated(T* column) {
-  return {column, 1, 0};
-}
-
-template <class T>
-CVAE_INLINE void copy(T* to, const T* from, Index count) {
-  for_vectors<T>(count, [&](Index at, auto lanes) { store(to + at, load(from + at, lanes), lanes); });
-}
-
-template <class T>
-CVAE_INLINE void add(T* to, const T* from, Index count) {
-  for_vectors<T>(count,
-                 [&](Index at, auto lanes) { store(to + at, load(to + at, lanes) + load(from + at, lanes), lanes); });
-}
-
-// One block of at most kRows × kColumns. Knowing those bounds, the compiler drops the shuffles beyond them.
-template <class T, int kRows, int kColumns, class Height, class Width>
-CVAE_INLINE void transpose_block(T* to, Index to_step, const T* from, Index from_step, Height height, Width width) {
-  Vec<T> block[kLanes<T>];
-  CVAE_UNROLL for (int i = 0; i < kLanes<T>; ++i, from += from_step) block[i] =
-      i < kRows && i < height ? load(from, width) : Vec<T>{};
-  transpose<T>(block);
-  CVAE_UNROLL for (int i = 0; i < kColumns; ++i, to += to_step) if (i < width) store(to, block[i], height);
-}
-
-// to[c * to_step + r] = from[r * from_step + c]
-template <class T>
-void transpose(T* to, Index to_step, const T* from, Index from_step, Index rows, Index columns) {
-  constexpr int L = kLanes<T>;
-  if ((rows == 1 && to_step == 1) || (columns == 1 && from_step == 1)) return copy(to, from, rows * columns);
-  for_vectors<T>(rows, [&](Index r, auto height) __attribute__((always_inline)) {
-    for_vectors<T>(columns, [&](Index c, auto width) __attribute__((always_inline)) {
-      T* target = to + c * to_step + r;
-      const T* source = from + r * from_step + c;
-      if (!(L / 2 < height) && !(L / 2 < width))
-        return transpose_block<T, L / 2, L / 2>(target, to_step, source, from_step, height, width);
-      if (!(L / 2 < height)) return transpose_block<T, L / 2, L>(target, to_step, source, from_step, height, width);
-      if (!(L / 2 < width)) return transpose_block<T, L, L / 2>(target, to_step, source, from_step, height, width);
-      transpose_block<T, L, L>(target, to_step, source, from_step, height, width);
-    });
-  });
-}
 
 // out = start + left · right, where out is rows × columns. A null `start` is zero, and it may be `out` itself.
 template <class T>
@@ -74,91 +11,139 @@ struct Product {
   Index rows, columns, depth;
   View<T> out;
   View<const T> left, right, start;
+  bool may_round = false;  // whether the factors may be rounded to bfloat16
+  // If not zero, the bytes from `out` to two matrices laid out like it. They are added last, and the sum saturates.
+  std::intptr_t addends[2] = {};
 
-  CVAE_INLINE Product t() const { return {columns, rows, depth, out.t(), right.t(), left.t(), start.t()}; }
+  CVAE_INLINE Product t() const { return {columns, rows, depth, out.t(), right.t(), left.t(), start.t(), may_round}; }
 };
 
-// Outer-product form, for `out` with contiguous rows: broadcast from `left`, vectors from `right`.
-// Does blocks of kRows rows from `row` on, then the remainder with smaller blocks.
-template <class T, int kRows, int kVectors, class Lanes>
-void outer_blocks(const Product<T>& p, Index row, Lanes last_lanes) {
-  constexpr int L = kLanes<T>;
+// Outer-product form, for `out` with contiguous rows: broadcast from `left`, vectors from `right`. Does the rows in
+// blocks of kRows, of which the last may lack one. Without masks, the rows of `right` must be whole vectors.
+template <class T, int kRows, int kVectors, bool kPairs>
+CVAE_OUTLINE void outer_blocks(const Product<T>& p, Range rows) {
+  constexpr int L = kLanes<T>, kLast = kVectors - 1;
   const Index depth = p.depth, left_row = p.left.row_step, left_step = p.left.column_step;
-  const Index right_step = p.right.row_step, out_step = p.out.row_step, rows = p.rows;
+  const Index right_step = p.right.row_step, out_step = p.out.row_step;
+  const int last_lanes = p.columns - kLast * L;
   const View<const T> start = p.start;
   const auto load_row = [&](const T* from, int v) {
-    return v + 1 < kVectors ? load(from + v * L) : load(from + v * L, last_lanes);
+    if constexpr (!kIsBundle<T>)
+      if (v == kLast) return load(from + v * L, last_lanes);
+    return load(from + v * L);
   };
-  for (; row + kRows <= rows; row += kRows) {
+  for (Index row = rows.begin; row < rows.end; row += kRows) {
+    const int last_row = kRows > 2 && row + kRows > rows.end ? kRows - 2 : kRows - 1;
     Vec<T> sums[kRows][kVectors];
-    CVAE_UNROLL for (int r = 0; r < kRows; ++r) CVAE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = !start.data         ? Vec<T>{}
-                   : start.column_step ? load_row(start.at(row + r, 0), v)
-                                       : splat(*start.at(row + r, 0));
+    CVAE_UNROLL for (int r = 0; r < kRows; ++r) CVAE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec<T>{};
+    // A missing last row is the one before it again.
+    const auto each_row = [&](auto* at, Index step, auto body) __attribute__((always_inline)) {
+      CVAE_UNROLL for (int r = 0; r < kRows; ++r) body(at, sums[r], r),
+          advance(at, r + 2 < kRows || r < last_row ? step : 0);
+    };
+    if (start.data && start.column_step) {
+      each_row(start.at(row, 0), start.row_step, [&](const T* from, Vec<T>* own, int) {
+        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) own[v] = load_row(from, v);
+      });
+    } else if (start.data) {
+      each_row(start.at(row, 0), start.row_step, [&](const T* from, Vec<T>* own, int) {
+        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) own[v] = broadcast(from);
+      });
     }
-    const T* left = p.left.data + row * left_row;
-    const T* right = p.right.data;
+    const T *left = p.left.data + row * left_row, *right = p.right.data;
+    const Index last_offset = last_row * left_row;
     for (Index k = 0; k < depth; ++k, left += left_step, right += right_step) {
       Vec<T> vectors[kVectors];
-      CVAE_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = load_row(right, v);
+      CVAE_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = kHasMasks ? load_row(right, v) : load(right + v * L);
       CVAE_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Vec<T> factor = splat(left[r * left_row]);
-        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * vectors[v];
+        const Vec<T> factor = broadcast(left + (r + 1 < kRows ? r * left_row : last_offset));
+        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kPairs)
+            sums[r][v] = add_pair_products(sums[r][v], factor, vectors[v]);
+          else
+            sums[r][v] += factor * vectors[v];
+        }
       }
     }
     T* out = p.out.data + row * out_step;
-    CVAE_UNROLL for (int r = 0; r < kRows; ++r) {
-      CVAE_UNROLL for (int v = 0; v + 1 < kVectors; ++v) store(out + r * out_step + v * L, sums[r][v]);
-      store(out + r * out_step + (kVectors - 1) * L, sums[r][kVectors - 1], last_lanes);
+    if (const std::intptr_t first = p.addends[0], second = p.addends[1]; !kPairs && first) {
+      each_row(out, out_step, [&](const T* at, Vec<T>* own, int) {
+        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) own[v] =
+            at_most(splat(kCeiling<Scalar<T>>),
+                    own[v] + (load(shifted(at, first) + v * L) + load(shifted(at, second) + v * L)));
+      });
     }
+    Vec<T> ragged[kRows];
+    each_row(out, out_step, [&](T* to, const Vec<T>* own, int r) {
+      CVAE_UNROLL for (int v = 0; v < kLast; ++v) store(to + v * L, own[v]);
+      if constexpr (kHasMasks && !kIsBundle<T>)
+        store(to + kLast * L, own[kLast], last_lanes);
+      else
+        store(kIsBundle<T> || last_lanes == L ? to + kLast * L : reinterpret_cast<T*>(ragged + r), own[kLast]);
+    });
+    if constexpr (!kHasMasks && !kIsBundle<T>)
+      if (last_lanes < L)
+        copy_runs<T>({out + kLast * L, out_step, 0}, {reinterpret_cast<T*>(ragged), L, 0}, last_row + 1, 1, last_lanes);
   }
-  if constexpr (kRows > 1)
-    if (row < rows) outer_blocks<T, (kRows > 4 ? 4 : kRows / 2), kVectors>(p, row, last_lanes);
 }
 
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 
-template <class T, int kVectors = kPanelVectors>
+// At most kPanelVectors vectors of columns.
+template <class T, bool kPairs = false, int kVectors = kPanelVectors>
 CVAE_INLINE void outer_panel(const Product<T>& p) {
-  constexpr int kRows = kVectors == kPanelVectors ? 6 : 8;
-  const int last_lanes = p.columns - (kVectors - 1) * kLanes<T>;
   if constexpr (kVectors > 1)
-    if (last_lanes <= 0) return outer_panel<T, kVectors - 1>(p);
-  if (last_lanes == kLanes<T>) return outer_blocks<T, kRows, kVectors>(p, 0, Whole{});
-  outer_blocks<T, kRows, kVectors>(p, 0, last_lanes);
+    if (p.columns <= (kVectors - 1) * kLanes<T>) return outer_panel<T, kPairs, kVectors - 1>(p);
+  constexpr int kRows = kVectors == kPanelVectors ? 6 : 8;
+  // Short blocks have too few sums to hide their latency, so six rows and one or two are better done as two fours.
+  Index rest = p.rows % kRows;
+  rest = rest == kRows - 1 ? 0 : kRows == 6 && rest && rest <= 2 && p.rows > 6 ? rest + 6 : rest;
+  const Index fours = p.rows - rest, few = rest % 4 == 3 ? 0 : rest % 4;
+  if (fours) outer_blocks<T, kRows, kVectors, kPairs>(p, {0, fours});
+  if (rest > few) outer_blocks<T, 4, kVectors, kPairs>(p, {fours, p.rows - few});
+  if (few == 2) outer_blocks<T, 2, kVectors, kPairs>(p, {p.rows - 2, p.rows});
+  if (few == 1) outer_blocks<T, 1, kVectors, kPairs>(p, {p.rows - 1, p.rows});
 }
 
-template <class T>
-void outer_form(const Product<T>& p) {
-  constexpr Index kWidth = kPanelVectors * kLanes<T>, kDepth = kRegisters == 32 ? 128 : 256;
-  alignas(64) T packed[kDepth * kWidth];  // one panel of `right`, which stays in the L1 cache
+template <class T, bool kPairs = false>
+CVAE_OUTLINE void outer_form(const Product<T>& p) {
+  constexpr Index kWidth = kPanelVectors * kLanes<T>, kMostDepth = kRegisters == 32 ? 128 : 256;
+  alignas(64) T packed[kMostDepth * kWidth];  // one panel of `right`, which stays in the L1 cache
   const bool across = p.right.column_step != 1 && p.columns > 1;
-  // Rows far apart compete for the same cache sets.
-  const bool scattered = p.right.row_step > 2 * kWidth && p.rows >= 24 && p.depth >= 24;
+  const Index step = p.right.row_step;
+  const bool scattered = (crowds_cache<T>(step) || step % kLanes<T>) && step > kWidth && p.rows >= 24 && p.depth >= 24;
+  const Index depth = p.depth <= kMostDepth ? kMostDepth : ceil_div(p.depth, ceil_div(p.depth, kMostDepth));
   Index k = 0;
   do {
     for (Index column = 0; column < p.columns; column += kWidth) {
       Product<T> panel{p.rows,
                        lesser(kWidth, p.columns - column),
-                       lesser(kDepth, p.depth - k),
+                       lesser(depth, p.depth - k),
                        p.out.from(0, column),
                        p.left.from(0, k),
                        p.right.from(k, column),
                        (k ? View<const T>(p.out) : p.start).from(0, column)};
+      if (k + depth >= p.depth) panel.addends[0] = p.addends[0], panel.addends[1] = p.addends[1];
+      const bool ragged = !kHasMasks && panel.columns % kLanes<T>;
+      const Index width = padded<T>(panel.columns);
       if (across) {
-        transpose(packed, kWidth, panel.right.data, panel.right.column_step, panel.columns, panel.depth);
-      } else if (scattered) {
-        for (Index i = 0; i < panel.depth; ++i) copy(packed + i * kWidth, panel.right.at(i, 0), panel.columns);
+        for (Index i = 1; ragged && i <= panel.depth; ++i) store(packed + i * width - kLanes<T>, Vec<T>{});
+        transpose(packed, width, panel.right.data, panel.right.column_step, panel.columns, panel.depth);
+      } else if (scattered || ragged) {
+        for (Index i = 0; i < panel.depth; ++i)
+          for_vectors<T>(panel.columns, [to = packed + i * width, from = panel.right.at(i, 0)](Index at, auto lanes) {
+            store(to + at, load(from + at, lanes));
+          });
       }
-      if (across || scattered) panel.right = rows_of(packed, kWidth);
-      outer_panel(panel);
+      if (across || scattered || ragged) panel.right = rows_of(packed, width);
+      outer_panel<T, kPairs>(panel);
     }
-  } while ((k += kDepth) < p.depth);
+  } while ((k += depth) < p.depth);
 }
 
 // Inner-product form, for operands that are both contiguous along the depth.
 template <class T, int kRows, int kColumns>
-void inner_form(const Product<T>& p) {
+CVAE_OUTLINE void inner_form(const Product<T>& p) {
   constexpr int L = kLanes<T>, kCount = kRows * kColumns;
   for (Index row = 0; row < p.rows; row += kRows) {
     for (Index column = 0; column < p.columns; column += kColumns) {
@@ -198,29 +183,62 @@ void inner_form(const Product<T>& p) {
   }
 }
 
-// `out` has contiguous rows, and each operand is contiguous along one of its axes.
+// Picks the form, for `out` with contiguous rows.
 template <class T>
-CVAE_INLINE void multiply(Product<T> p) {
-  constexpr int L = kLanes<T>;
+CVAE_OUTLINE void multiply_rows(const Product<T>& p) {
+  [[maybe_unused]] constexpr int L = kLanes<T>;
   if (p.rows == 0 || p.columns == 0) return;
-  // A contiguous column is better seen as a row.
-  if (p.columns == 1 && p.out.row_step == 1) p = p.t();
-  const bool along_depth = p.left.column_step == 1 && p.right.row_step == 1;
-  const bool lone_column = p.columns == 1 || p.right.column_step != 1;
-  // Transposing `right` pays once enough rows use it, or when the sums are too short to fill a vector.
-  const bool worth_transposing = p.depth < L / 2 || (p.rows >= 32 && p.columns >= L);
-  if (!along_depth || !lone_column || worth_transposing) return outer_form(p);
-  if (p.rows == 1) return inner_form<T, 1, 8>(p);
-  inner_form<T, kRegisters / 8, 4>(p);
+  if constexpr (kCompilesPairs && std::is_same_v<T, float>) {
+    if (p.may_round && lesser(p.depth, lesser(p.rows, p.columns)) >= 16 && has_pairs()) {
+      const Scratch<T> left(room_for_pairs(p.rows, p.depth)), right(room_for_pairs(p.columns, p.depth));
+      return outer_form<T, true>({p.rows, p.columns, ceil_div(p.depth, 2), p.out,
+                                  as_pairs(p.left, p.rows, p.depth, left),
+                                  as_pairs(p.right.t(), p.columns, p.depth, right).t(), p.start});
+    }
+  }
+  if constexpr (!kIsBundle<T>) {
+    const bool along_depth = p.left.column_step == 1 && p.right.row_step == 1;
+    const bool lone_column = p.columns == 1 || p.right.column_step != 1;
+    // Transposing `right` pays once enough rows use it, or when the sums are too short to fill a vector.
+    const bool worth_transposing = p.depth < L / 2 || (p.columns >= L && (p.rows >= 32 || p.rows * L > 3 * p.depth));
+    if (along_depth && lone_column && !worth_transposing)
+      return p.rows == 1 ? inner_form<T, 1, 8>(p) : inner_form<T, kRegisters / 8, 4>(p);
+  }
+  outer_form(p);
+}
+
+// Each matrix is contiguous along one of its axes.
+template <class T>
+CVAE_INLINE void multiply(const Product<T>& p) {
+  // Contiguous columns are better seen as rows.
+  if (p.out.row_step == 1 && (p.columns == 1 || p.out.column_step != 1)) return multiply_rows(p.t());
+  multiply_rows(p);
+}
+
+// sum += a · bᵀ, over the `depth` columns of both. A `fresh` sum starts at zero.
+template <class T>
+CVAE_INLINE void accumulate(Index rows, Index columns, Index depth, View<T> sum, View<T> a, View<T> b, bool fresh,
+                            bool may_round = false) {
+  multiply<T>({rows, columns, depth, sum, a, b.t(), fresh ? View<T>{} : sum, may_round});
+}
+
+template <class T>
+void add_row_sums(T* sums, View<T> matrix, Index rows, Index columns, bool fresh) {
+  const Scratch<T> ones(padded<T>(columns));
+  fill<T>(ones, padded<T>(columns), T{} + 1);
+  accumulate<T>(1, rows, columns, rows_of(sums, 0), rows_of<T>(ones, 0), matrix, fresh);
 }
 
 template <class T>
 void multiply(const Product<T>& p, int threads) {
-  const int parts = threads_for(double(p.rows) * p.columns * p.depth, p.rows / 12, threads);
+  const int parts = threads == 1 ? 1 : threads_for(double(p.rows) * p.columns * p.depth, p.rows / 12, threads);
+  if (parts == 1) return multiply(p);
   parallel(parts, [&](int part) {
-    const Range rows = piece(p.rows, part, parts, 6);
-    multiply<T>({rows.size(), p.columns, p.depth, p.out.from(rows.begin, 0), p.left.from(rows.begin, 0), p.right,
-                 p.start.from(rows.begin, 0)});
+    const Range rows = piece(p.rows, part, parts, 2);
+    Product<T> own = p;
+    own.rows = rows.size(), own.out = p.out.from(rows.begin, 0);
+    own.left = p.left.from(rows.begin, 0), own.start = p.start.from(rows.begin, 0);
+    multiply(own);
   });
 }
 

@@ -5,6 +5,10 @@
 #include <memory>
 #include <new>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "simd.h"
 
 namespace cvae::CVAE_ISA {
@@ -22,31 +26,66 @@ struct Arena {
   ~Arena() { operator delete(memory, kAlignment); }
 };
 
-inline thread_local Arena thread_arena;
+inline Arena& thread_arena() {
+  // A plain pointer takes one look-up, where an object that has a constructor takes two.
+  static thread_local Arena* known = nullptr;
+  if (known) return *known;
+  static thread_local Arena arena;
+  return *(known = &arena);
+}
+
+// A block this large comes straight from the system, and faulting it in 4 KB at a time takes longer than filling it.
+inline void prefer_huge_pages([[maybe_unused]] const void* memory, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr Index kLeast = Index{32} << 20, kPage = Index{2} << 20;
+  if (!memory || bytes < kLeast) return;
+  const Index address = reinterpret_cast<std::intptr_t>(memory), first = ceil_div(address, kPage) * kPage;
+  madvise(reinterpret_cast<void*>(first), (address + bytes) / kPage * kPage - first, MADV_HUGEPAGE);
+#endif
+}
 
 // Uninitialised memory for the length of a scope.
-template <class T>
-class Scratch {
+class ScratchBytes {
  public:
-  explicit Scratch(Index count) : arena_(thread_arena), mark_(arena_.used) {
-    const Index bytes = count * sizeof(T);
-    on_heap_ = mark_ + bytes > Arena::kBytes;
-    data_ = static_cast<T*>(on_heap_ ? operator new(bytes, Arena::kAlignment) : arena_.memory + mark_);
-    if (!on_heap_) arena_.used += ceil_div(bytes, 64) * 64;
+  explicit ScratchBytes(Index bytes) {
+    if (bytes) take(bytes);
   }
-  Scratch(const Scratch&) = delete;
-  ~Scratch() {
-    if (on_heap_) operator delete(data_, Arena::kAlignment);
-    arena_.used = mark_;
+  ScratchBytes(const ScratchBytes&) = delete;
+  ~ScratchBytes() {
+    if (data_) release();
   }
-  operator T*() const { return data_; }
-  T* get() const { return data_; }
+
+ protected:
+  void* data_ = nullptr;
 
  private:
-  Arena& arena_;
-  Index mark_;
-  T* data_;
-  bool on_heap_;
+  CVAE_OUTLINE void take(Index bytes) {
+    Arena& arena = thread_arena();
+    if (arena.used + bytes > Arena::kBytes) {
+      data_ = operator new(bytes, Arena::kAlignment);
+      return prefer_huge_pages(data_, bytes);
+    }
+    arena_ = &arena, data_ = arena.memory + arena.used;
+    arena.used += ceil_div(bytes, 64) * 64;
+  }
+
+  CVAE_OUTLINE void release() {
+    if (!arena_) return operator delete(data_, Arena::kAlignment);
+    arena_->used = static_cast<char*>(data_) - arena_->memory;
+  }
+
+  Arena* arena_ = nullptr;
+};
+
+template <class T>
+class Scratch : ScratchBytes {
+ public:
+  explicit Scratch(Index count) : ScratchBytes(count * sizeof(T)) {}
+  operator T*() const { return get(); }
+  T* get() const { return data_ ? static_cast<T*>(data_) : &nothing_; }
+
+ private:
+  static inline T nothing_;  // a null pointer could not be offset, and means "absent" to the kernels
 };
 
 // The powers of a nearly acyclic A are full of denormals, which are many times slower.
@@ -75,26 +114,30 @@ inline Range piece(Index count, int part, int parts, Index grain = 1) {
 
 // How many threads repay their start-up, for `work` multiply-adds that split into at most `pieces`.
 inline int threads_for(double work, Index pieces, int threads) {
-  constexpr double kWorkPerThread = 3e5;
+  constexpr double kWorkPerThread = 2.5e5;
   return static_cast<int>(greater(1.0, lesser(work / kWorkPerThread, double(lesser<Index>(pieces, threads)))));
 }
 
-// Calls body(part) for each part. What a part computes never depends on the thread that runs it.
-template <class Body>
-void parallel(int parts, Body body) {
-  if (parts == 1) return body(0);
+inline void run_parts(int parts, void (*call)(void* body, int part), void* body) {
+  if (parts == 1) return call(body, 0);
   std::exception_ptr failure;
 #pragma omp parallel for num_threads(parts) schedule(static, 1)
   for (int part = 0; part < parts; ++part) {
     try {
       [[maybe_unused]] FlushDenormals flush;
-      body(part);
+      call(body, part);
     } catch (...) {
 #pragma omp critical
       failure = std::current_exception();
     }
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+// Calls body(part) for each part. What a part computes never depends on the thread that runs it.
+template <class Body>
+void parallel(int parts, Body body) {
+  run_parts(parts, [](void* own, int part) { (*static_cast<Body*>(own))(part); }, &body);
 }
 
 }  // namespace cvae::CVAE_ISA

@@ -11,6 +11,7 @@
 #endif
 
 #define CVAE_INLINE inline __attribute__((always_inline))
+#define CVAE_OUTLINE __attribute__((noinline))
 #define CVAE_UNROLL _Pragma("GCC unroll 32")
 
 namespace cvae::CVAE_ISA {
@@ -27,14 +28,39 @@ template <class T, int kBytes>
 struct VectorOf {
   typedef T type __attribute__((vector_size(kBytes)));
 };
+
+// The same number of as many graphs as a vector has lanes. As the kernels' type T it is a vector of one lane,
+// so the code for one graph runs them all in step.
+using Bundle = VectorOf<float, kVectorBytes>::type;
 template <class T>
-using Vec = typename VectorOf<T, kVectorBytes>::type;
+constexpr bool kIsBundle = std::is_same_v<T, Bundle>;
 template <class T>
-using IntVec = Vec<std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>>;
+constexpr bool kIsDouble = std::is_same_v<T, double>;
 template <class T>
-using BitVec = Vec<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+using Scalar = std::conditional_t<kIsBundle<T>, float, T>;
+
+template <class T>
+using Vec = typename VectorOf<Scalar<T>, kVectorBytes>::type;
+template <class T>
+using IntVec = Vec<std::conditional_t<kIsDouble<T>, std::int64_t, std::int32_t>>;
+template <class T>
+using BitVec = Vec<std::conditional_t<kIsDouble<T>, std::uint64_t, std::uint32_t>>;
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
+
+// Moves a pointer on, and hides from the compiler how. In an unrolled loop it would otherwise keep every one of the
+// pointer's values in a variable of its own, on the stack.
+template <class T>
+CVAE_INLINE void advance(T*& pointer, Index step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
+// `count` rounded up to whole vectors.
+template <class T>
+CVAE_INLINE Index padded(Index count) {
+  return (count + kLanes<T> - 1) & -Index{kLanes<T>};
+}
 
 template <class T>
 CVAE_INLINE Vec<T> splat(T value) {
@@ -46,6 +72,15 @@ CVAE_INLINE Vec<T> load(const T* from) {
   Vec<T> v;
   __builtin_memcpy(&v, from, sizeof v);
   return v;
+}
+
+// Every lane from one number. A Bundle in the caller's memory need not be aligned.
+template <class T>
+CVAE_INLINE Vec<T> broadcast(const T* from) {
+  if constexpr (kIsBundle<T>)
+    return load(from);
+  else
+    return splat(*from);
 }
 
 template <class T>
@@ -63,35 +98,47 @@ CVAE_INLINE IntVec<T> lane_numbers() {
   return lane_numbers<T>(std::make_integer_sequence<int, kLanes<T>>{});
 }
 
-// The first `count` lanes; the others are zero, and their memory is not touched.
+// Each lane's number, divided by a divisor of at most 16.
+CVAE_INLINE IntVec<float> lane_quotients(int divisor) { return lane_numbers<float>() * (256 / divisor + 1) >> 8; }
+
 template <class T>
-CVAE_INLINE Vec<T> load(const T* from, int count) {
-#if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4)
-    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+CVAE_INLINE auto is_lane(Index lane) {
+  if constexpr (kIsBundle<T>)
+    return lane == 0;
   else
-    return _mm512_maskz_loadu_pd((1u << count) - 1, from);
-#elif defined(__AVX2__)
-  if constexpr (sizeof(T) == 4)
-    return _mm256_maskload_ps(from, (__m256i)(lane_numbers<T>() < count));
-  else
-    return _mm256_maskload_pd(from, (__m256i)(lane_numbers<T>() < count));
+    return lane_numbers<T>() == int(lane);
+}
+
+#ifdef __AVX512F__
+constexpr bool kHasMasks = true;
+
+// The first `count` lanes; the others are zero, and their memory is not touched.
+CVAE_INLINE Vec<float> load(const float* from, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
+CVAE_INLINE Vec<double> load(const double* from, int count) { return _mm512_maskz_loadu_pd((1u << count) - 1, from); }
+CVAE_INLINE void store(float* to, Vec<float> v, int count) { _mm512_mask_storeu_ps(to, (1u << count) - 1, v); }
+CVAE_INLINE void store(double* to, Vec<double> v, int count) { _mm512_mask_storeu_pd(to, (1u << count) - 1, v); }
 #else
+constexpr bool kHasMasks = false;
+
+#ifdef __AVX2__
+CVAE_INLINE Vec<float> load(const float* from, int count) {
+  return _mm256_maskload_ps(from, (__m256i)(lane_numbers<float>() < count));
+}
+CVAE_INLINE Vec<double> load(const double* from, int count) {
+  return _mm256_maskload_pd(from, (__m256i)(lane_numbers<double>() < count));
+}
+#else
+template <class T>
+CVAE_OUTLINE Vec<T> load(const T* from, int count) {
   Vec<T> v{};
   CVAE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) v[lane] = lane < count ? from[lane] : T{0};
   return v;
-#endif
 }
+#endif
 
+// Not vmaskmov: as a store it takes dozens of cycles on AMD processors.
 template <class T>
-CVAE_INLINE void store(T* to, Vec<T> v, int count) {
-#if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4)
-    _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
-  else
-    _mm512_mask_storeu_pd(to, (1u << count) - 1, v);
-#else
-  // Not vmaskmov: as a store it takes dozens of cycles on AMD processors.
+CVAE_OUTLINE void store(T* to, Vec<T> v, int count) {
   if (count == kLanes<T>) return store(to, v);
   T lanes[kLanes<T>];
   store(lanes, v);
@@ -99,7 +146,13 @@ CVAE_INLINE void store(T* to, Vec<T> v, int count) {
     const int done = count & (kLanes<T> - 2 * size);
     if (count & size) __builtin_memcpy(to + done, lanes + done, size * sizeof(T));
   }
+}
 #endif
+
+// Without masks a partial store is a call, which this avoids where it can.
+template <class T>
+CVAE_INLINE void store_often_whole(T* to, Vec<T> v, int count) {
+  !kHasMasks&& count == kLanes<T> ? store(to, v) : store(to, v, count);
 }
 
 // A count of lanes that is known at compile time to be all of them.
@@ -119,7 +172,8 @@ template <class T, class Body>
 CVAE_INLINE void for_vectors(Index count, Body body) {
   Index at = 0;
   for (; at + kLanes<T> <= count; at += kLanes<T>) body(at, Whole{});
-  if (at < count) body(at, static_cast<int>(count - at));
+  if constexpr (!kIsBundle<T>)
+    if (at < count) body(at, static_cast<int>(count - at));
 }
 
 // Lane i of the result is lane Pattern::source(i) of a followed by b.
@@ -201,7 +255,10 @@ CVAE_INLINE Vec<T> lane_sums(const Vec<T>* v) {
 
 template <class T>
 CVAE_INLINE T sum(Vec<T> v) {
-  return lane_sums<T, 1>(&v)[0];
+  if constexpr (kIsBundle<T>)
+    return v;
+  else
+    return lane_sums<T, 1>(&v)[0];
 }
 
 // Transposes the small squares within groups, and then the groups among themselves.
@@ -227,29 +284,23 @@ CVAE_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
   }
 }
 
-constexpr struct InverseFactorials {
-  double of[14] = {1};
-  constexpr InverseFactorials() {
-    for (int k = 1; k < 14; ++k) of[k] = of[k - 1] / k;
-  }
-} kInverseFactorials;
-
-// expm1(x) = 2^k expm1(r) + (2^k - 1) with x = k ln 2 + r, which keeps its relative accuracy near zero.
-template <class T>
-CVAE_INLINE Vec<T> elu(Vec<T> x) {
-  constexpr bool kSingle = sizeof(T) == 4;
-  constexpr int kMantissaBits = kSingle ? 23 : 52, kDegree = kSingle ? 6 : 13;
-  // Adding this rounds to an integer, and leaves the biased exponent of 2^k in the lowest bits.
-  constexpr T kRounder = kSingle ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
-  const Vec<T> lowest = splat(T{-40});
-  const Vec<T> bounded = lowest > x ? lowest : x;
-  const Vec<T> rounded = bounded * T(1.4426950408889634) + kRounder;
-  // One constant for ln 2 is enough: its error grows with k while the result's sensitivity falls as 2^k.
-  const Vec<T> r = bounded - (rounded - kRounder) * T(0.6931471805599453);
-  const auto power = (Vec<T>)((BitVec<T>)rounded << kMantissaBits);
-  Vec<T> series = splat(T(kInverseFactorials.of[kDegree]));
-  CVAE_UNROLL for (int k = kDegree - 1; k >= 1; --k) series = series * r + T(kInverseFactorials.of[k]);
-  return x > 0 ? x : power * r * series + (power - 1);
+// A NaN in x stays.
+template <class V>
+CVAE_INLINE V at_least(V lowest, V x) {
+  return lowest > x ? lowest : x;
 }
+template <class V>
+CVAE_INLINE V at_most(V highest, V x) {
+  return highest < x ? highest : x;
+}
+
+// Of the above, GCC makes a comparison and a blend.
+#if defined(__AVX512F__)
+CVAE_INLINE Vec<float> at_least(Vec<float> lowest, Vec<float> x) { return _mm512_maskz_max_ps(-1, lowest, x); }
+CVAE_INLINE Vec<float> at_most(Vec<float> highest, Vec<float> x) { return _mm512_maskz_min_ps(-1, highest, x); }
+#elif defined(__AVX2__)
+CVAE_INLINE Vec<float> at_least(Vec<float> lowest, Vec<float> x) { return _mm256_max_ps(lowest, x); }
+CVAE_INLINE Vec<float> at_most(Vec<float> highest, Vec<float> x) { return _mm256_min_ps(highest, x); }
+#endif
 
 }  // namespace cvae::CVAE_ISA

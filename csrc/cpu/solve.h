@@ -1,165 +1,222 @@
-// z = (I - A^T)^-1 eps for one graph. The inverse is formed once and serves both directions.
+// z = (I - A^T)^-1 eps for one graph, from the inverse or its factors, which serve both directions.
 #pragma once
 
-#include <cmath>
-
 #include "arrays.h"
+#include "invert.h"
 #include "packed.h"
+#include "spread.h"
 
 namespace cvae::CVAE_ISA {
-
-// Gauss-Jordan elimination of the kWidth columns from `first`, in place in `panel` (n rows of kWidth).
-// Afterwards the panel holds those columns of the transformation that was applied.
-template <class T, int kWidth>
-void eliminate_panel(T* panel, Index n, Index first, Index* pivots) {
-  constexpr int L = kLanes<T>, kVectors = kWidth / L;
-  for (Index k = first; k < lesser(first + kWidth, n); ++k) {
-    const int column = k - first;
-    Index pivot = k;
-    T largest = std::abs(panel[k * kWidth + column]);
-    for (Index row = k + 1; row < n; ++row) {
-      const T size = std::abs(panel[row * kWidth + column]);
-      if (size > largest) largest = size, pivot = row;
-    }
-    pivots[k] = pivot;
-    const T reciprocal = 1 / panel[pivot * kWidth + column];
-    Vec<T> pivot_row[kVectors], others[kVectors];
-    CVAE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const auto is_pivot = lane_numbers<T>() + v * L == column;
-      others[v] = is_pivot ? Vec<T>{} : splat(T{1});
-      pivot_row[v] = (is_pivot ? splat(T{1}) : load(panel + pivot * kWidth + v * L)) * reciprocal;
-      store(panel + pivot * kWidth + v * L, load(panel + k * kWidth + v * L));
-    }
-    for (T* row = panel; row < panel + n * kWidth; row += kWidth) {
-      const T factor = row[column];
-      CVAE_UNROLL for (int v = 0; v < kVectors; ++v)
-          store(row + v * L, load(row + v * L) * others[v] - factor * pivot_row[v]);
-    }
-    CVAE_UNROLL for (int v = 0; v < kVectors; ++v) store(panel + k * kWidth + v * L, pivot_row[v]);
-  }
-}
-
-// inverse = (I - A^T)^-1, by blocked Gauss-Jordan elimination with partial pivoting.
-template <class T, int kWidth>
-void invert_in_panels(T* inverse, const T* A, Index n, int threads) {
-  const Index padded = ceil_div(n, kWidth) * kWidth;
-  // One spare vector in each row keeps the rows of a power-of-two matrix out of each other's cache sets.
-  const Index step = padded + (n > kWidth ? kLanes<T> : 0);
-  Scratch<T> matrix(n * step), panel(n > kWidth ? n * kWidth : 0), pivot_rows(n > kWidth ? kWidth * step : 0);
-  Scratch<Index> pivots(n);
-  // Inverting I - A and transposing the result undoes the pivots by moving rows instead of columns.
-  for (Index row = 0; row < n; ++row) {
-    for (Index at = 0; at < padded; at += kLanes<T>) {
-      const int lanes = greater<Index>(0, lesser<Index>(kLanes<T>, n - at));
-      const Vec<T> identity = lane_numbers<T>() == int(row - at) ? splat(T{1}) : Vec<T>{};
-      store(matrix + row * step + at, identity - load(A + row * n + lesser(at, n), lanes));
-    }
-  }
-  if (n <= kWidth) eliminate_panel<T, kWidth>(matrix, n, 0, pivots);
-  for (Index first = 0; n > kWidth && first < n; first += kWidth) {
-    const Index width = lesser<Index>(kWidth, n - first);
-    for (Index row = 0; row < n; ++row) copy<T>(panel + row * kWidth, matrix + row * step + first, kWidth);
-    eliminate_panel<T, kWidth>(panel, n, first, pivots);
-    for (Index k = first; k < first + width; ++k) {
-      T *row = matrix + k * step, *pivot = matrix + pivots[k] * step, *moved = pivot_rows + (k - first) * step;
-      for (Index at = 0; at < padded; at += kLanes<T>) {
-        store(moved + at, load(pivot + at));
-        store(pivot + at, load(row + at));
-        store(row + at, Vec<T>{});
-      }
-    }
-    const View<T> all = rows_of<T>(matrix, step);
-    multiply<T>({n, padded, width, all, rows_of<T>(panel, kWidth), rows_of<T>(pivot_rows, step), all}, threads);
-    for (Index row = 0; row < n; ++row) copy<T>(matrix + row * step + first, panel + row * kWidth, kWidth);
-  }
-  transpose<T>(inverse, n, matrix, step, n, n);
-  for (Index k = n - 1; k >= 0; --k)
-    for (Index at = 0; pivots[k] != k && at < n; ++at) std::swap(inverse[k * n + at], inverse[pivots[k] * n + at]);
-}
-
-template <class T>
-void invert(T* inverse, const T* A, Index n, int threads) {
-  if (n <= kLanes<T>) return invert_in_panels<T, kLanes<T>>(inverse, A, n, threads);
-  if (n <= 128) return invert_in_panels<T, 16>(inverse, A, n, threads);
-  invert_in_panels<T, 32>(inverse, A, n, threads);
-}
 
 // Moving a number in and out of a tile costs about as much as this many multiply-adds.
 constexpr Index kTrafficCost = 16;
 
 inline double solve_work(const Problem& p) { return double(p.batch) * p.n * p.d * (p.n + kTrafficCost); }
 
-// Calls body(offset, count) for runs of the batch's numbers that are short enough to widen in the cache.
-template <class Body>
-void for_packed_runs(const Problem& p, Range batch, Body body) {
-  constexpr Index kSamples = 512;
-  for (Index first = batch.begin; first < batch.end; first += kSamples)
-    body(first * p.n * p.d, lesser(kSamples, batch.end - first) * p.n * p.d);
+// Where a graph may keep factors in place of its inverse, `saved` has room for their pivots at its end.
+constexpr Index kMostWithoutPivots = 32;  // as in problem.py
+inline Index saved_pivots(const Problem& p) { return p.solve && p.n > kMostWithoutPivots ? p.n : 0; }
+
+// Products with the inverse are a little quicker than with its factors, which only a long batch repays.
+template <class T>
+bool keeps_factors(const Problem& p) {
+  return !kIsBundle<T> && saved_pivots(p) && p.batch * p.d <= 4 * p.n;
+}
+
+// Keeps what the two directions need.
+template <class T>
+void prepare_solve(const Problem& p, const T* A, T* saved, int threads) {
+  if constexpr (!kIsBundle<T>)
+    if (keeps_factors<T>(p)) return Factors<T>{p.n, saved, saved + p.saved_per_graph()}.compute(A, threads);
+  invert(saved, A, p.n, threads);
+  if (saved_pivots(p)) fill(saved + p.saved_per_graph(), p.n, T{});
+}
+
+// (I - A^T)^-1 or its transpose, from what was kept. A batch that lies `by_columns` wants the matrix so too.
+template <class T>
+class Solver {
+ public:
+  Solver(const Problem& p, T* saved, bool transposed, bool by_columns)
+      : p_(p),
+        saved_(saved),
+        transposed_(transposed),
+        turned_(rows_of(saved, p.n).t(), p.n, p.n,
+                !keeps_factors<T>(p) && (transposed ? !by_columns && p.n >= 128 : by_columns)) {}
+
+  View<const T> matrix() const { return transposed_ ? turned_.view : turned_.view.t(); }
+
+  // The result, in `out` or in the place of `in`.
+  View<T> apply(View<T> out, View<T> in, Index columns, int threads) const {
+    if constexpr (!kIsBundle<T>) {
+      if (keeps_factors<T>(p_)) {
+        const Factors<T> factors{p_.n, saved_, saved_ + p_.saved_per_graph()};
+        transposed_ ? factors.solve(in, columns) : factors.solve_transposed(in, columns);
+        return in;
+      }
+    }
+    multiply<T>({p_.n, columns, p_.n, out, matrix(), in, {}, p_.is_bfloat16()}, threads);
+    return out;
+  }
+
+ private:
+  const Problem& p_;
+  T* const saved_;
+  const bool transposed_;
+  const RowMajor<T> turned_;
+};
+
+// Some samples as one matrix with a row for each concept. With d = 1 the caller's array is that already.
+template <class T>
+class SolveTile {
+ public:
+  static bool is_in_place(const Problem& p) { return p.d == 1 && !kIsBundle<T> && !keeps_factors<T>(p); }
+
+  // Small graphs keep their tiles in the L1 cache. Large ones need enough columns to repay each pass over the inverse.
+  static Index width(const Problem& p) {
+    const Index columns = greater<Index>(1024 / sizeof(T), (12 << 10) / (p.n * sizeof(T)));
+    return p.d >= 4 ? ceil_div(columns, 2 * p.d) * 2 : padded<T>(ceil_div(columns, p.d));
+  }
+
+  SolveTile(const Problem& p, Index samples)
+      : in_place_(is_in_place(p)),
+        features_(p.n * p.d),
+        tile_{samples, in_place_ ? 1 : p.n, in_place_ ? p.n : p.d, samples, in_place_ || copies_runs(p, samples)} {}
+
+  Index size() const { return tile_.size(); }
+
+  View<T> read(Array<T> array, T* room) const {
+    if (in_place_) return view(const_cast<T*>(array.in(room, size())));
+    array.read(room, tile_, features_);
+    return view(room);
+  }
+
+  // The sum of two arrays, in `room`.
+  View<T> read_sum(Array<T> first, Array<T> second, T* room, T* other_room) const {
+    const View<T> a = read(first, room), b = read(second, other_room);
+    add<T>(room, a.data, b.data, size());
+    return view(room);
+  }
+
+  // Where to compute what `write` will take.
+  View<T> target(Array<T> array, T* room) const { return view(in_place_ && array.is_direct() ? array.direct() : room); }
+
+  void write(Array<T> array, View<T> computed) const {
+    if (!in_place_) return array.write(computed.data, tile_, features_);
+    if (!array.is_direct()) array.write(computed.data, size());
+  }
+
+ private:
+  // Copying each concept's numbers is quicker than transposing, unless they are few. Factors need aligned rows.
+  static bool copies_runs(const Problem& p, Index samples) {
+    const bool long_runs = kHasMasks ? p.d >= 4 : p.d % 4 == 0 || p.d > 12;
+    return long_runs || kIsBundle<T> || samples < 8 || (keeps_factors<T>(p) && p.d * samples % kLanes<T>);
+  }
+
+  View<T> view(T* data) const { return in_place_ ? tile_.group(data) : tile_.by_group(data); }
+
+  const bool in_place_;
+  const Index features_;
+  const Tile<T> tile_;
+};
+
+// Calls body(offset, samples) for runs of the batch that are short enough to stay in the cache.
+template <class Matrix, class Body>
+void for_runs(const Problem& p, Range batch, Body body) {
+  const Index most = greater<Index>(32, Matrix::kRunNumbers / (p.n * p.d) & -16);
+  for (Index first = batch.begin; first < batch.end; first += most)
+    body(first * p.n * p.d, lesser(most, batch.end - first));
+}
+
+enum class SolveForm { packed, spread, tiles };
+
+template <class T>
+SolveForm solve_form(const Problem& p) {
+  if (!std::is_same_v<T, float> || keeps_factors<T>(p)) return SolveForm::tiles;
+  return PackedMatrix::suits(p) ? SolveForm::packed : SpreadMatrix::suits(p) ? SolveForm::spread : SolveForm::tiles;
+}
+
+template <class Matrix>
+void forward_in_place(const Problem& p, const Matrix& matrix, Array<float> eps, Array<float> z, Range batch) {
+  for_runs<Matrix>(p, batch, [&](Index offset, Index samples) {
+    const Input<float> in(eps + offset, samples * p.n * p.d);
+    const Output<float> out(z + offset, samples * p.n * p.d);
+    matrix.apply(out, in, samples);
+  });
+}
+
+template <class Matrix>
+void backward_in_place(const Problem& p, Matrix&& matrix, Array<float> z, Array<float> grad_z, Array<float> grad_eps,
+                       float* sums, Range batch) {
+  for_runs<Matrix>(p, batch, [&](Index offset, Index samples) {
+    const Index count = samples * p.n * p.d;
+    const Input<float> given(grad_z + offset, count), mixed(grad_eps + offset, p.mix * count),
+        solved(z + offset, count);
+    const Scratch<float> total(p.mix * count);
+    if (p.mix) add<float>(total, given, mixed, count);
+    const Output<float> out(grad_eps + offset, count);
+    matrix.apply_and_sum(out, p.mix ? total.get() : static_cast<const float*>(given), solved, samples);
+  });
+  matrix.add_sums(sums);
+}
+
+// Threads share out the batch, or else each product's rows.
+inline int solve_parts(const Problem& p, int passes, int threads) {
+  return threads == 1 ? 1 : threads_for(passes * solve_work(p), lesser(p.batch * p.d / 64, p.batch), threads);
 }
 
 template <class T>
-void solve_forward(const Problem& p, const T* A, Array<T> eps, Array<T> z, T* inverse, int threads) {
-  invert(inverse, A, p.n, threads);
-  const Index n = p.n, features = n * p.d, width = tile_width<T>(4 * features, 64, p.batch);
-  const int parts = threads_for(solve_work(p), p.batch / 16, threads);
+void solve_forward(const Problem& p, T* saved, Array<T> eps, Array<T> z, int threads) {
+  const Index n = p.n, features = n * p.d;
+  const int parts = solve_parts(p, 1, threads), inner = parts == 1 ? threads : 1;
+  const SolveForm form = solve_form<T>(p);
+  const Solver<T> solver(p, saved, false, form == SolveForm::tiles && SolveTile<T>::is_in_place(p));
   parallel(parts, [&](int part) {
-    const Range batch = piece(p.batch, part, parts, 16);
-    if (PackedMatrix<T>::suits(p)) {
-      T columns[kLanes<T> * kLanes<T>];
-      transpose<T>(columns, n, inverse, n, n, n);
-      const PackedMatrix<T> matrix(p, columns);
-      return for_packed_runs(p, batch, [&](Index offset, Index count) {
-        const Input<T> in(eps + offset, count);
-        const Output<T> out(z + offset, count);
-        matrix.apply(out, in, count);
-      });
+    const Range batch = piece(p.batch, part, parts, p.d < 4 ? 16 : 1);
+    if constexpr (std::is_same_v<T, float>) {
+      if (form == SolveForm::packed) return forward_in_place(p, PackedMatrix(p, solver.matrix()), eps, z, batch);
+      if (form == SolveForm::spread) return forward_in_place(p, SpreadMatrix(p, solver.matrix()), eps, z, batch);
     }
-    Scratch<T> in(features * width), out(features * width);
-    for_tiles(batch, width, [&](Index first, Index samples, bool) {
-      const Index columns = p.d * samples;
-      (eps + first * features).read_tile(in, samples, features, features);
-      multiply<T>({n, columns, n, rows_of<T>(out, columns), rows_of(inverse, n), rows_of<T>(in, columns), {}},
-                  parts == 1 ? threads : 1);
-      (z + first * features).write_tile(out, samples, features, features);
+    for_tiles(batch, SolveTile<T>::width(p), [&](Index first, Index samples, bool) {
+      const SolveTile<T> tile(p, samples);
+      const Scratch<T> in_room(tile.size()), out_room(tile.size());
+      const View<T> in = tile.read(eps + first * features, in_room), out = tile.target(z + first * features, out_room);
+      tile.write(z + first * features, solver.apply(out, in, p.d * samples, inner));
     });
   });
 }
 
 // grad_eps = inverse^T g and grad_A += z grad_eps^T. g is grad_z, plus what mixing has left in grad_eps.
 template <class T>
-void solve_backward(const Problem& p, const T* inverse, Array<T> z, Array<T> grad_z, Array<T> grad_eps, T* grad_A,
+void solve_backward(const Problem& p, T* saved, Array<T> z, Array<T> grad_z, Array<T> grad_eps, T* grad_A,
                     int threads) {
-  const Index n = p.n, features = n * p.d, width = tile_width<T>(4 * features, 64, p.batch);
-  const int parts = threads_for(2 * solve_work(p), p.batch / 16, threads), inner = parts == 1 ? threads : 1;
-  const bool packed = PackedMatrix<T>::suits(p);
-  Scratch<T> transposed(packed ? 0 : n * n), partial_sums((parts - 1) * n * n);
-  if (!packed) transpose<T>(transposed, n, inverse, n, n, n);
+  const Index n = p.n, features = n * p.d;
+  const int parts = solve_parts(p, 2, threads), inner = parts == 1 ? threads : 1;
+  const Solver<T> solver(p, saved, true, SolveTile<T>::is_in_place(p));
+  const Scratch<T> partial_sums((parts - 1) * n * n);
   parallel(parts, [&](int part) {
-    const Range batch = piece(p.batch, part, parts, 16);
-    const View<T> sum = rows_of<T>(part ? partial_sums + (part - 1) * n * n : grad_A, n);
+    T* const sums = part ? partial_sums + (part - 1) * n * n : grad_A;
     const bool fresh = part || !p.mix;
-    if (packed) {
-      const PackedMatrix<T> matrix(p, inverse);
-      if (fresh) __builtin_memset(sum.data, 0, n * n * sizeof(T));
-      return for_packed_runs(p, batch, [&](Index offset, Index count) {
-        const Input<T> in(grad_z + offset, count), more(grad_eps + offset, p.mix * count), solved(z + offset, count);
-        const Output<T> out(grad_eps + offset, count);
-        matrix.apply_and_sum(out, in, p.mix ? static_cast<const T*>(more) : nullptr, solved, sum.data, count);
-      });
+    const Range batch = piece(p.batch, part, parts, p.d < 4 ? 16 : 1);
+    if constexpr (std::is_same_v<T, float>) {
+      const SolveForm form = solve_form<T>(p);
+      if (form != SolveForm::tiles && fresh) __builtin_memset(sums, 0, n * n * sizeof(T));
+      if (form == SolveForm::packed)
+        return backward_in_place(p, PackedMatrix(p, solver.matrix()), z, grad_z, grad_eps, sums, batch);
+      if (form == SolveForm::spread)
+        return backward_in_place(p, SpreadMatrix(p, solver.matrix(), true), z, grad_z, grad_eps, sums, batch);
     }
-    Scratch<T> in(features * width), out(features * width);
-    for_tiles(batch, width, [&](Index first, Index samples, bool is_first) {
+    for_tiles(batch, SolveTile<T>::width(p), [&](Index first, Index samples, bool is_first) {
       const Index columns = p.d * samples, offset = first * features;
-      const View<T> in_rows = rows_of<T>(in, columns), out_rows = rows_of<T>(out, columns);
-      (grad_z + offset).read_tile(in, samples, features, features);
-      if (p.mix) {
-        (grad_eps + offset).read_tile(out, samples, features, features);
-        add<T>(in, out, features * samples);
-      }
-      multiply<T>({n, columns, n, out_rows, rows_of<T>(transposed, n), in_rows, {}}, inner);
-      (grad_eps + offset).write_tile(out, samples, features, features);
-      (z + offset).read_tile(in, samples, features, features);
-      multiply<T>({n, n, columns, sum, in_rows, out_rows.t(), is_first && fresh ? View<T>{} : sum}, inner);
+      const SolveTile<T> tile(p, samples);
+      const Scratch<T> in_room(tile.size()), out_room(tile.size());
+      const View<T> in = p.mix ? tile.read_sum(grad_z + offset, grad_eps + offset, in_room, out_room)
+                               : tile.read(grad_z + offset, in_room);
+      const View<T> out = solver.apply(tile.target(grad_eps + offset, out_room), in, columns, inner),
+                    sum = rows_of(sums, n);
+      tile.write(grad_eps + offset, out);
+      multiply<T>({n, n, columns, sum, tile.read(z + offset, out.data == in_room ? out_room : in_room), out.t(),
+                   is_first && fresh ? View<T>{} : sum, p.is_bfloat16()},
+                  inner);
     });
   });
   for (int part = 1; part < parts; ++part) add<T>(grad_A, partial_sums + (part - 1) * n * n, n * n);

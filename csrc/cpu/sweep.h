@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arrays.h"
+#include "elu.h"
 
 namespace cvae::CVAE_ISA {
 
@@ -41,7 +42,8 @@ class Sweeper {
 
   void forward(Array<T> x, const bool* fixed, Array<T> z, Array<T> y, Index samples) {
     const Index d = p_.d, d_out = p_.d_out, features = p_.n * d;
-    x.read_tile(z_, samples_ = samples, features, features);
+    samples_ = samples;
+    x.read(z_, tile_of(features), features);
     for (Index i = 0; i < p_.n; ++i) {
       const Index columns = activate(i);
       T *own = z_ + i * d * samples, *out = y_ + i * d_out * samples;
@@ -59,8 +61,8 @@ class Sweeper {
         }
       });
     }
-    z.write_tile(z_, samples, features, features);
-    y.write_tile(y_, samples, p_.n * d_out, p_.n * d_out);
+    z.write(z_, tile_of(features), features);
+    y.write(y_, tile_of(p_.n * d_out), p_.n * d_out);
   }
 
   struct Batch {
@@ -71,13 +73,13 @@ class Sweeper {
   void backward(Batch batch, const bool* fixed, SweepWeights<T> sums, Index samples, bool fresh) {
     const Index d = p_.d, d_out = p_.d_out, H = p_.hidden, features = p_.n * d, outputs = p_.n * d_out;
     Scratch<T> x(features * samples), grad_z(features * samples), grad_y(outputs * samples);
-    Scratch<T> grad_hidden(H * samples), ones(samples);
-    for (Index sample = 0; sample < samples; ++sample) ones[sample] = 1;
-    batch.x.read_tile(x, samples_ = samples, features, features);
-    batch.z.read_tile(z_, samples, features, features);
-    batch.y.read_tile(y_, samples, outputs, outputs);
-    batch.grad_z.read_tile(grad_z, samples, features, features);
-    batch.grad_y.read_tile(grad_y, samples, outputs, outputs);
+    Scratch<T> grad_hidden(H * samples);
+    samples_ = samples;
+    batch.x.read(x, tile_of(features), features);
+    batch.z.read(z_, tile_of(features), features);
+    batch.y.read(y_, tile_of(outputs), outputs);
+    batch.grad_z.read(grad_z, tile_of(features), features);
+    batch.grad_y.read(grad_y, tile_of(outputs), outputs);
     for (Index i = p_.n - 1; i >= 0; --i) {
       T* grad_out = grad_y + i * d_out * samples;
       if (read_free(fixed + i)) through_noise(i, x + i * d * samples, grad_z + i * d * samples, grad_out);
@@ -88,23 +90,17 @@ class Sweeper {
         grad_out[row] = sum<T>(total);
       }
       const auto tile = [&](T* data) { return rows_of(data, columns); };
-      const auto accumulate = [&](Index rows, Index width, T* sum, T* left, T* right) {
-        const View<T> out = rows_of(sum, width);
-        multiply<T>({rows, width, columns, out, tile(left), tile(right).t(), fresh ? View<T>{} : out});
-      };
-      accumulate(1, d_out, sums.b2 + i * d_out, ones, grad_out);
+      add_row_sums(sums.b2 + i * d_out, tile(grad_out), d_out, columns, fresh);
       multiply<T>({H, columns, d_out, tile(grad_hidden), w2(i), tile(grad_out), {}});
-      accumulate(H, d_out, sums.w2 + i * H * d_out, hidden_, grad_out);
-      for_vectors<T>(H * columns, [out = grad_hidden.get(), in = hidden_.get()](Index at, auto lanes) {
-        store(out + at, load(out + at, lanes) * elu_slope(load(in + at, lanes)), lanes);
-      });
-      accumulate(1, H, sums.b1 + i * H, ones, grad_hidden);
-      accumulate(count * d, H, sums.w1 + first * d * H, inputs_, grad_hidden);
+      accumulate(H, d_out, columns, rows_of(sums.w2 + i * H * d_out, d_out), tile(hidden_), tile(grad_out), fresh);
+      apply_elu_slope<T>(grad_hidden, hidden_, H * columns);
+      add_row_sums(sums.b1 + i * H, tile(grad_hidden), H, columns, fresh);
+      accumulate(count * d, H, columns, rows_of(sums.w1 + first * d * H, H), tile(inputs_), tile(grad_hidden), fresh);
       multiply<T>({count * d, columns, H, tile(inputs_), w1(i), tile(grad_hidden), {}});
       for (Index k = 0; k < count; ++k)
         add<T>(grad_z + graph_.sources[first + k] * d * samples, inputs_ + k * d * samples, d * samples);
     }
-    batch.grad_x.write_tile(grad_z, samples, features, features);
+    batch.grad_x.write(grad_z, tile_of(features), features);
   }
 
  private:
@@ -114,6 +110,7 @@ class Sweeper {
     return most;
   }
 
+  Tile<T> tile_of(Index features) const { return {samples_, 1, features, samples_, false}; }
   View<const T> w1(Index i) const { return rows_of(weights_.w1 + graph_.starts[i] * p_.d * p_.hidden, p_.hidden); }
   View<const T> w2(Index i) const { return rows_of(weights_.w2 + i * p_.hidden * p_.d_out, p_.d_out); }
 
@@ -133,9 +130,7 @@ class Sweeper {
     for (Index k = 0; k < count; ++k) copy<T>(inputs_ + k * block, z_ + graph_.sources[first + k] * block, block);
     multiply<T>({H, columns, count * p_.d, rows_of<T>(hidden_, columns), w1(i).t(), rows_of<T>(inputs_, columns),
                  repeated(weights_.b1 + i * H)});
-    for_vectors<T>(H * columns, [data = hidden_.get()](Index at, auto lanes) {
-      store(data + at, elu<T>(load(data + at, lanes)), lanes);
-    });
+    apply_elu<T>(hidden_, H * columns);
     return columns;
   }
 
@@ -182,8 +177,10 @@ struct SweepSplit {
     const Index width = tile_width<T>(p.n * (p.d + p.d_out), p.hidden <= 32 ? 128 : 64, p.batch);
     parallel(parts, [&](int part) {
       Sweeper<T> sweeper(p, graph, weights, width);
-      for_tiles(piece(p.batch, part, parts, kGrain), width,
-                [&](Index first, Index samples, bool is_first) { body(sweeper, part, first, samples, is_first); });
+      // A few samples go one at a time, which turns the vectors to run along the features.
+      for_tiles(
+          piece(p.batch, part, parts, kGrain), width,
+          [&](Index first, Index samples, bool is_first) { body(sweeper, part, first, samples, is_first); }, 3);
     });
   }
 };

@@ -25,15 +25,34 @@ void for_weight_blocks(const WideLayer& layer, Index height, int parts, Body bod
   });
 }
 
+// to [columns, rows] = from [rows, columns]^T
+inline void wide_transpose(float* to, const float* from, Index rows, Index columns, int threads) {
+  const int parts = threads_for(8.0 * rows * columns, greater(rows, columns) / 16, threads);
+  parallel(parts, [&](int part) {
+    // Pieces of the longer axis, which keep the writes or the reads in a short stretch of memory.
+    const Range own = piece(greater(rows, columns), part, parts, 16);
+    for (Index at = own.begin; at < own.end; at += 64) {
+      const Index count = lesser<Index>(64, own.end - at);
+      rows > columns ? transpose(to + at, rows, from + at * columns, columns, count, columns, {256, 4096})
+                     : transpose(to + at * rows, rows, from + at, columns, rows, count, {4096, 256});
+    }
+  });
+}
+
 // out [rows, batch] += weights · inputs [columns, batch]
 inline void wide_forward(const WideLayer& layer, const float* inputs, float* out, int threads) {
   constexpr Index kWidth = kPanelVectors * kLanes<float>;
   for_weight_blocks(layer, 6, threads, [&](int, Range rows, Range columns) {
     for (Index first = 0; first < layer.batch; first += kWidth) {
       const View<float> sum = rows_of(out, layer.batch).from(rows.begin, first);
-      outer_panel<float>({rows.size(), lesser(kWidth, layer.batch - first), columns.size(), sum,
-                          rows_of(layer.weights, layer.columns).from(rows.begin, columns.begin),
-                          rows_of(inputs, layer.batch).from(columns.begin, first), sum});
+      const Product<float> panel{rows.size(),
+                                 lesser(kWidth, layer.batch - first),
+                                 columns.size(),
+                                 sum,
+                                 rows_of(layer.weights, layer.columns).from(rows.begin, columns.begin),
+                                 rows_of(inputs, layer.batch).from(columns.begin, first),
+                                 sum};
+      panel.columns % kLanes<float> ? outer_form(panel) : outer_panel(panel);
     }
   });
 }

@@ -26,12 +26,13 @@ struct Problem {
   Index multiprocessors, shared_bytes;  // of the GPU; the second is the most for one block
 
   CVAE_HOST_DEVICE Index inputs_per_concept() const { return paired ? n * d : d; }
+  CVAE_HOST_DEVICE bool is_bfloat16() const { return dtype == Dtype::bfloat16; }
   // Each graph saves those that it has of (I - A^T)^-1, dH/dA and the hidden layer, in that order.
   CVAE_HOST_DEVICE Index slope_offset() const { return solve * n * n; }
   CVAE_HOST_DEVICE Index hidden_offset() const { return slope_offset() + acyclicity * n * n; }
   CVAE_HOST_DEVICE Index saved_per_graph() const {
     const Index numbers = keeps_hidden * batch * n * hidden;
-    return hidden_offset() + (dtype == Dtype::bfloat16 ? (numbers + 1) / 2 : numbers);
+    return hidden_offset() + (is_bfloat16() ? (numbers + 1) / 2 : numbers);
   }
 };
 

@@ -75,7 +75,8 @@ CVAE_HOST_DEVICE V saturated(V x) {
 template <class T, class V, class Mask>
 CVAE_HOST_DEVICE V trace_term(V x, V mirrored_excess, Mask diagonal) {
   const V term = x * mirrored_excess + (diagonal ? x + mirrored_excess : V{});
-  return term > 0 && (x == kCeiling<T> || mirrored_excess == kCeiling<T>) ? V{} + T(INFINITY) : term;
+  const V unbounded = x == kCeiling<T> ? V{} + T(INFINITY) : mirrored_excess == kCeiling<T> ? V{} + T(INFINITY) : term;
+  return term > 0 ? unbounded : term;
 }
 
 template <class V, class Mask, class T>

@@ -4,13 +4,13 @@ At the paper's sizes a registered operator's dispatch costs more than the kernel
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from cvae_fast.ops.plan import Allocator, Plan, plan_for
-from cvae_fast.ops.problem import OPERATORS, Operator, describe
+from cvae_fast.ops.plan import Plan, layout_of, plan_for
+from cvae_fast.ops.problem import MASKED_MIX, OPERATORS, Operator, describe
 
 
 def differentiable_gradients(
@@ -28,35 +28,32 @@ class CausalKernel(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> Any:
         results = plan.forward(inputs)
         ctx.plan = plan
-        ctx.save_for_backward(results[0], results[3], *inputs)
-        return results[plan.outputs]
+        ctx.save_for_backward(*inputs, *results[plan.kept])
+        return results[: plan.outputs]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        plan = ctx.plan
-        z, saved, *inputs = ctx.saved_tensors
+        plan, saved = ctx.plan, ctx.saved_tensors
         if torch.is_grad_enabled():
-            return None, *differentiable_gradients(lambda *x: plan.operator.by_definition(x, plan.scale), inputs, grads)
-        return None, *plan.backward(inputs, z, saved, grads, ctx.needs_input_grad[1:])
+            return None, *_by_definition(plan.operator, plan.scale, saved, grads)
+        return None, *plan.backward(saved + grads, plan.operator is MASKED_MIX and not ctx.needs_input_grad[2])
 
 
 # Function.apply only adds support for torch.func, which never gets here, and costs a microsecond or two.
 apply_eagerly = super(torch.autograd.Function, CausalKernel).apply
+# Likewise the node's own `apply` only looks for `backward`.
+CausalKernel._backward_cls.apply = CausalKernel.backward  # type: ignore[attr-defined]
+
+
+def _by_definition(
+    operator: Operator, scale: float | None, saved: Sequence[Tensor], grads: Sequence[Tensor]
+) -> list[Tensor | None]:
+    inputs = saved[: len(operator.arguments)]
+    return differentiable_gradients(lambda *x: operator.by_definition(x, scale), inputs, grads)
 
 
 def _plan(operator: Operator, inputs: Sequence[Tensor], scale: float | None, backend: str) -> Plan:
-    return plan_for(operator, scale, backend, *[(x.shape, x.dtype, x.device) for x in inputs])
-
-
-def _dense_like(x: Tensor) -> Tensor:
-    return torch.empty_like(x.contiguous())
-
-
-_library = torch.library.Library("cvae_fast", "DEF")
-_library.define(
-    "backward(str operator, Tensor[] inputs, Tensor? z, Tensor? saved, Tensor[] grads, float? scale, str backend)"
-    " -> Tensor[]"
-)
+    return cast(Plan, plan_for(operator, scale, backend, False, *map(layout_of, inputs)))
 
 
 def _backward(
@@ -68,25 +65,36 @@ def _backward(
     scale: float | None,
     backend: str,
 ) -> list[Tensor | None]:
-    return _plan(OPERATORS[name], inputs, scale, backend).backward(inputs, z, saved, grads, [True] * len(inputs))
+    kept = [x for x in (z, saved) if x is not None]
+    return _plan(OPERATORS[name], inputs, scale, backend).backward(inputs + kept + grads)
 
 
+def _fake_backward(name: str, inputs: list[Tensor], *_: object) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in inputs]
+
+
+_library = torch.library.Library("cvae_fast", "DEF")
+_library.define(
+    "backward(str operator, Tensor[] inputs, Tensor? z, Tensor? saved, Tensor[] grads, float? scale, str backend)"
+    " -> Tensor[]"
+)
 _library.impl("backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("cvae_fast::backward", lambda _, inputs, *rest: [*map(_dense_like, inputs)], lib=_library)
+torch.library.register_fake("cvae_fast::backward", _fake_backward, lib=_library)
 
 
 def _register(operator: Operator) -> None:
     """Defines `torch.ops.cvae_fast.<name>`. It returns the operator's outputs, then what backward needs."""
-    count, outputs = len(operator.arguments), operator.solve + operator.mix + operator.acyclicity
+    outputs = operator.outputs
     tensors = ", ".join(f"Tensor {name}" for name in operator.arguments)
-    _library.define(f'{operator.name}({tensors}, *, float? scale=None, str backend="auto") -> Tensor[]')
+    options = 'float? scale=None, str backend="auto", int version=0'
+    _library.define(f"{operator.name}({tensors}, *, {options}) -> Tensor[]")
 
-    def forward(*inputs: Tensor, scale: float | None = None, backend: str = "auto") -> list[Tensor]:
-        return [x for x in _plan(operator, inputs, scale, backend).forward(inputs) if x is not None]
+    def forward(*inputs: Tensor, scale: float | None = None, backend: str = "auto", version: int = 0) -> list[Tensor]:
+        return [*_plan(operator, inputs, scale, backend).forward(inputs)]
 
-    def fake(*inputs: Tensor, scale: float | None = None, backend: str = "auto") -> list[Tensor]:
-        batch = inputs[1].contiguous() if count > 1 else None
-        return [x for x in Allocator(describe(operator, inputs, scale, backend)).results(batch) if x is not None]
+    def fake(*inputs: Tensor, scale: float | None = None, backend: str = "auto", version: int = 0) -> list[Tensor]:
+        results = describe(operator, inputs, scale, backend).results().values()
+        return [inputs[0].new_empty(layout.shape, dtype=layout.dtype) for layout in results]
 
     def setup_context(ctx: Any, inputs: Sequence[Tensor], keyword_only_inputs: Any, output: list[Tensor]) -> None:
         ctx.options = keyword_only_inputs["scale"], keyword_only_inputs["backend"]
@@ -97,9 +105,7 @@ def _register(operator: Operator) -> None:
     def backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
         z, saved, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return tuple(
-                differentiable_gradients(lambda *x: operator.by_definition(x, ctx.options[0]), inputs, grads[:outputs])
-            )
+            return tuple(_by_definition(operator, ctx.options[0], inputs, grads[:outputs]))
         return tuple(torch.ops.cvae_fast.backward(operator.name, inputs, z, saved, grads[:outputs], *ctx.options))
 
     name = f"cvae_fast::{operator.name}"

@@ -188,11 +188,8 @@ def _native(module: Any, problem: Problem) -> Any:
     return module.Problem(*_fields(problem), str(problem.dtype))
 
 
-def _on_cpu(problem: Problem, forward: Callable[..., None], backward: Callable[..., None]) -> Kernels:
-    native, threads = _native(_cpu, problem), torch.get_num_threads
-    return Kernels(
-        lambda tensors: forward(native, tensors, threads()), lambda tensors: backward(native, tensors, threads())
-    )
+def _on_cpu(problem: Problem, *binders: Callable[..., Callable[[Tensors], None]]) -> Kernels:
+    return Kernels(*(bind(_native(_cpu, problem), torch.get_num_threads) for bind in binders))
 
 
 def _triton_kernels(problem: Problem) -> Kernels:

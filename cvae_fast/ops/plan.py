@@ -2,89 +2,90 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
+from itertools import starmap
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
 from cvae_fast.ops import backends
-from cvae_fast.ops.problem import Layout, Operator, Problem, compute_dtype, describe
+from cvae_fast.ops.problem import Layout, Operator, Problem, describe
 from cvae_fast.profiling import annotated
 
-Forwarded = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]  # z, y, h, saved
-_ABSENT = (None,) * 5
+layout_of = attrgetter("shape", "dtype", "device", "__class__")
+
+# The fields of the structs in csrc/math/problem.h.
+_INPUTS = ("A", "x", "w1", "b1", "w2", "b2")
+_FORWARD = (*_INPUTS, "z", "y", "h", "saved")
+_BACKWARD = ("A", "z", "w1", "b1", "w2", "saved", *(f"grad_{name}" for name in ("z", "y", "h", *_INPUTS)))
+
 _contiguous = Tensor.contiguous
+# What torch.compile's own code allocates with. It skips the dispatcher, and so takes half the time.
+_empty_on_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 
 
-class Allocator:
-    """Makes a problem's results, uninitialised. Under tracing, that is all there is to do."""
-
-    def __init__(self, problem: Problem) -> None:
-        self._solve, self._mix, self._acyclicity = problem.solve, problem.mix, problem.acyclicity
-        self.outputs = slice(
-            0 if problem.solve else 1 if problem.mix else 2, 3 if problem.acyclicity else 1 + problem.mix
-        )
-        self._y, self._h = self._maker(problem, problem.y_shape), self._maker(problem, problem.leading)
-        self._saved = problem.saved_shape and self._maker(
-            problem._replace(dtype=compute_dtype(problem.dtype)), problem.saved_shape
-        )
-
-    def results(self, x: Any) -> Forwarded:
-        return (
-            empty_like(x) if self._solve else None,
-            self._y() if self._mix else None,
-            self._h() if self._acyclicity else None,
-            self._saved() if self._saved else None,
-        )
-
-    def _maker(self, problem: Problem, shape: tuple[int, ...]) -> Callable[[], Tensor]:
-        # empty_strided parses its arguments in two thirds of the time that empty takes.
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return partial(torch.empty_strided, shape, strides, dtype=problem.dtype, device=problem.device)
-
-
-class Plan(Allocator):
+class Plan:
     """Everything about a call that depends only on layouts, worked out once. At the paper's sizes this
-    Python costs as much as the kernels, so it is written for few steps."""
+    Python costs more than the kernels, so it is written for few steps."""
 
-    def __init__(self, operator: Operator, problem: Problem, scale: float | None) -> None:
-        super().__init__(problem)
-        self.operator, self.scale = operator, scale
-        kernels = backends.prepare(problem)
+    def __init__(
+        self, operator: Operator, problem: Problem, scale: float | None, layouts: Sequence[Layout], eager: bool
+    ) -> None:
+        self.operator, self.scale, self.outputs, self.kept = operator, scale, operator.outputs, operator.kept
+        kernels, results = backends.prepare(problem), problem.results()
         self._forward = annotated(f"{operator.name} forward", kernels.forward)
         self._backward = annotated(f"{operator.name} backward", kernels.backward)
-        self._no_inputs = _ABSENT[len(operator.arguments) - 1 :]
-        self._before, self._after = _ABSENT[: self.outputs.start], _ABSENT[self.outputs.stop : 3]
+        self._allocate = _allocator(problem.device, eager)
+        self._results = [_dense(layout) for layout in results.values()]
+        self._gradients = [_dense(layout) for layout in layouts]
 
-    def forward(self, inputs: Sequence[Tensor]) -> Forwarded:
-        dense = (*map(_contiguous, inputs), *self._no_inputs)
-        results = self.results(dense[1])
-        self._forward(dense + results)
+        inputs, names = _INPUTS[: len(layouts)], tuple(results)
+        self._as_forward = _arranger(_FORWARD, (*inputs, *names))
+        saved = *(name if operator.solve or name != "x" else "z" for name in inputs), *names[self.kept]
+        gradients = (f"grad_{name}" for name in (*names[: self.outputs], *inputs))
+        self._as_backward = _arranger(_BACKWARD, (*saved, *gradients))
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The operator's outputs, and then `saved` if there is one."""
+        results = (*starmap(self._allocate, self._results),)
+        self._forward(self._as_forward((*map(_contiguous, inputs), *results, None)))
         return results
 
-    def backward(
-        self,
-        inputs: Sequence[Tensor],
-        z: Tensor | None,
-        saved: Tensor | None,
-        grads: Sequence[Tensor],
-        needed: Sequence[bool],
-    ) -> list[Tensor | None]:
-        """The inputs' gradients. Mixing alone skips its batch's gradient unless that is `needed`."""
-        dense = [*map(_contiguous, inputs)]
-        results: list[Tensor | None] = [*map(empty_like, dense)]
-        if self._mix and not (self._solve or needed[1]):
+    def backward(self, saved_and_grads: Sequence[Tensor], skips_batch: bool = False) -> list[Tensor | None]:
+        """The inputs' gradients, from the inputs, the `kept` results and the outputs' gradients."""
+        results: list[Tensor | None] = [*starmap(self._allocate, self._gradients)]
+        if skips_batch:
             results[1] = None
-        padded = *dense, *self._no_inputs
-        A, x, w1, b1, w2, _ = padded
-        upstream = *self._before, *map(_contiguous, grads), *self._after
-        self._backward((A, x if z is None else z, w1, b1, w2, saved, *upstream, *results, *self._no_inputs))
+        self._backward(self._as_backward((*map(_contiguous, saved_and_grads), *results, None)))
         return results
+
+
+def _allocator(device: torch.device, eager: bool) -> Callable[..., Tensor]:
+    if eager and device.type == "cpu" and _empty_on_cpu:
+        return _empty_on_cpu
+    # empty_strided parses its arguments in two thirds of the time that empty takes.
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _dense(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    shape = tuple(layout.shape)
+    strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return shape, strides, layout.dtype
+
+
+def _arranger(fields: Sequence[str], given: Sequence[str]) -> Callable[[Any], Any]:
+    """Orders the `given` tensors as a struct's `fields`. The None that follows them fills the other fields."""
+    return itemgetter(*(given.index(field) if field in given else -1 for field in fields))
 
 
 @lru_cache(maxsize=1024)
-def plan_for(
-    operator: Operator, scale: float | None, backend: str, *layouts: tuple[torch.Size, torch.dtype, torch.device]
-) -> Plan:
-    return Plan(operator, describe(operator, [Layout(*layout) for layout in layouts], scale, backend), scale)
+def plan_for(operator: Operator, scale: float | None, backend: str, eager: bool, *layouts: Any) -> Plan | None:
+    """From each input's `layout_of`. An `eager` call has none unless a kernel takes its tensors as they are."""
+    own = [Layout(*layout[:3]) for layout in layouts]
+    _, dtype, device = own[0]
+    ordinary = all(kind in (Tensor, torch.nn.Parameter) and each == dtype for _, each, _, kind in layouts)
+    if eager and (not ordinary or backends.uses_reference(backend, device, dtype)):
+        return None
+    return Plan(operator, describe(operator, own, scale, backend), scale, own, eager)

@@ -10,6 +10,9 @@ from torch import Tensor
 from cvae_fast.ops import reference
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+# torch.compile's cache on disk knows a call only by its arguments, so they include this. Raise it with any change
+# to what `Problem.results` gives.
+RESULTS_VERSION = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,15 @@ class Operator:
     solve: bool = False
     mix: bool = False
     acyclicity: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return self.solve + self.mix + self.acyclicity
+
+    @property
+    def kept(self) -> slice:
+        """Which of forward's results backward reads: z if the operator solves, and what follows the outputs."""
+        return slice(0 if self.solve else self.outputs, None, self.outputs)
 
     def by_definition(self, tensors: Sequence[Tensor], scale: float | None) -> tuple[Tensor, ...]:
         return by_definition(lambda *wide: self.definition(*wide, *([scale] if self.acyclicity else [])), tensors)
@@ -49,7 +61,7 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Layout(NamedTuple):
-    shape: torch.Size
+    shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
@@ -82,21 +94,32 @@ class Problem(NamedTuple):
 
     @property
     def keeps_hidden(self) -> bool:
-        """A hidden layer that has many inputs costs more to compute again than to keep. On a CPU so does a tiny one."""
-        if not self.mix or self.backend == "cuda":
-            return False
-        on_cpu = self.device.type == "cpu" and self.backend != "triton"
-        tiny = on_cpu and self.graphs * self.batch * self.n * self.hidden <= 1 << 14
-        return bool((self.paired and self.n * self.d >= 48) or tiny)
+        """A hidden layer that has many inputs costs more to compute again than to keep."""
+        return bool(self.mix and self.backend != "cuda" and self.paired and self.n * self.d >= 48)
 
     @property
     def saved_shape(self) -> tuple[int, int] | None:
-        """Each graph keeps those that it has of (I - Aᵀ)⁻¹, dH/dA and the hidden layer, in that order."""
+        """Each graph keeps those that it has of (I - Aᵀ)⁻¹, dH/dA and the hidden layer, in that order.
+        Above n = 32 the CPU kernels may keep factors in place of the inverse, and then their pivots at the end."""
         if not (self.solve or self.acyclicity or self.keeps_hidden):
             return None
         hidden = self.batch * self.n * self.hidden if self.keeps_hidden else 0
         hidden = (hidden + 1) // 2 if self.dtype == torch.bfloat16 else hidden
-        return self.graphs, (self.solve + self.acyclicity) * self.n * self.n + hidden
+        pivots = (
+            self.n
+            if self.solve and self.n > 32 and self.device.type == "cpu" and self.backend in ("auto", "cpu")
+            else 0
+        )
+        return self.graphs, (self.solve + self.acyclicity) * self.n * self.n + hidden + pivots
+
+    def results(self) -> dict[str, Layout]:
+        """Those that forward has of z, y, h and `saved`."""
+        shapes = {"z": (*self.leading, self.batch, self.n, self.d), "y": self.y_shape, "h": self.leading}
+        stages = zip(shapes, (self.solve, self.mix, self.acyclicity), strict=True)
+        results = {name: Layout(shapes[name], self.dtype, self.device) for name, runs in stages if runs}
+        if saved := self.saved_shape:
+            results["saved"] = Layout(saved, compute_dtype(self.dtype), self.device)
+        return results
 
 
 def describe(operator: Operator, arguments: Sequence[Layout | Tensor], scale: float | None, backend: str) -> Problem:

@@ -10,7 +10,8 @@ from torch import Tensor, empty_like
 
 from cvae_fast.ops import backends, reference
 from cvae_fast.ops.autograd import differentiable_gradients
-from cvae_fast.ops.dispatch import is_eager, is_transformed, layout_of
+from cvae_fast.ops.dispatch import is_eager, is_transformed
+from cvae_fast.ops.plan import layout_of
 from cvae_fast.ops.problem import DTYPES, Layout, Problem, by_definition, check_like, check_tensors
 from cvae_fast.ops.reference import Parents
 from cvae_fast.profiling import annotated

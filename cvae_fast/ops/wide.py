@@ -32,6 +32,15 @@ class AdamStep(NamedTuple):
         weights.addcdiv_(mean, square.sqrt().add_(self.eps).div_(self.step_size), value=-1)
 
 
+def transposed(matrix: Tensor) -> Tensor:
+    """`matrix.T.contiguous()`, for which torch uses one thread and no vectors."""
+    if not _kernels_take(torch.float32, matrix):
+        return matrix.T.contiguous()
+    out = matrix.new_empty(matrix.shape[::-1])
+    cpu_module().wide_transpose(matrix, out, torch.get_num_threads())
+    return out
+
+
 def add_forward(weights: Tensor, inputs: Tensor, out: Tensor, precision: torch.dtype) -> None:
     """out `[rows,B]` += weights @ inputs `[columns,B]`."""
     if _kernels_take(precision, weights, inputs, out):

@@ -8,8 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import accuracy
 from bench.operators.cases import Shape
+from cvae_fast.ops import wide
 
 ODD_SHAPES = [Shape(21, 5, 3, 7), Shape(3, 3, 5, 19, paired=False, G=2, d_out=2)]
+MANY_GRAPHS = pytest.param(Shape(3, 3, 2, 4, G=17), marks=pytest.mark.large)
 GUARD = 64
 
 
@@ -37,7 +39,7 @@ class GuardedAllocations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("shape", ODD_SHAPES, ids=str)
+@pytest.mark.parametrize("shape", [*ODD_SHAPES, MANY_GRAPHS], ids=str)
 def test_results_are_written_whole_and_nothing_beside_them(kernel_target, name, shape, dtype):
     inputs = [guarded(x)[0].copy_(x.detach()).requires_grad_() for x in kernel_target.arguments(name, shape, dtype)]
     with GuardedAllocations() as allocations:
@@ -75,11 +77,17 @@ def test_inputs_and_upstream_gradients_are_not_overwritten(target, name):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("shape", [Shape(3000, 5, 3, 17), Shape(40, 30, 8, 32)], ids=str)
+@pytest.mark.parametrize("shape", [Shape(3000, 5, 3, 17), Shape(40, 30, 8, 32), Shape(20, 5, 1, 8, G=50)], ids=str)
 def test_the_same_bits_on_every_run(target, name, shape):
     inputs = target.arguments(name, shape)
     first, *others = (accuracy.outputs_and_gradients(target.operator(name), inputs) for _ in range(6))
     assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (1, 1), (1100, 70), (5, 2100)], ids=str)
+def test_a_wide_layers_batch_is_transposed(target, shape):
+    matrix = torch.randn(shape, device=target.device)
+    assert torch.equal(wide.transposed(matrix), matrix.T)
 
 
 def test_denormals_work_again_after_a_call(target):

@@ -1,6 +1,7 @@
 """Values and gradients against the definition in float64."""
 
 import math
+from itertools import compress
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from bench import accuracy
 from bench.operators import cases
 from bench.operators.cases import PAPER, STRUCTURAL, Shape
 from cvae_fast import ops
+from cvae_fast.ops import dispatch, reference
+from cvae_fast.ops.problem import CAUSAL_BLOCK, OPERATORS, Operator
 
 SMALL_SHAPES = [
     PAPER,
@@ -40,6 +43,20 @@ LARGE_SHAPES = [
     Shape(300, 30, 4, 32),
     Shape(33, 257, 1, 8),
 ]
+# With the above, these reach each form of the CPU kernels on every instruction set.
+CPU_SHAPES = [
+    Shape(5, 3, 2, 4, G=19),  # vectors across graphs, and some graphs left over
+    Shape(23, 9, 1, 8, paired=False, G=17, d_out=2),
+    Shape(0, 1, 2, 4, G=16),
+    Shape(70, 2, 2, 8, G=16),  # across graphs only what depends on A
+    Shape(40, 6, 6, 6, paired=False, G=18),
+    Shape(100, 3, 2, 8),  # networks in registers, with three and with two vectors left over
+    Shape(90, 19, 2, 12, paired=False, d_out=3),
+    Shape(37, 11, 3, 17),  # bfloat16 pairs, with every depth odd
+    Shape(16, 40, 2, 4, paired=False),  # a solve from factors, on a transposed tile
+    Shape(140, 130, 4, 2, paired=False),  # a large inverse
+    Shape(530, 130, 1, 2, paired=False),
+]
 
 
 @pytest.mark.parametrize("shape", SMALL_SHAPES, ids=str)
@@ -57,6 +74,27 @@ def test_many_tiles_for_each_gpu_block(target, shape):
 @pytest.mark.parametrize("shape", LARGE_SHAPES, ids=str)
 def test_large_shapes(target, name, shape, dtype):
     target.check(name, target.arguments(name, shape, dtype))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", CPU_SHAPES, ids=str)
+@pytest.mark.parametrize("name", OPERATORS)
+def test_each_form_of_the_cpu_kernels(kernel_target, name, shape, dtype):
+    kernel_target.check(name, kernel_target.arguments(name, shape, dtype))
+
+
+@pytest.mark.large
+def test_every_chain_of_powers(kernel_target):
+    for n in range(2, 52):
+        (A,) = kernel_target.arguments("acyclicity", Shape(0, n, 1, 1))
+        kernel_target.check("acyclicity", [(2 * A).detach().requires_grad_()])
+
+
+@pytest.mark.large
+def test_a_result_of_many_pages(kernel_target):
+    eps = torch.ones(1 << 19, 1, 17, device=kernel_target.device)
+    assert kernel_target.operator("causal_solve")(eps.new_full((1, 1), 0.5), eps).aminmax() == (2, 2)
 
 
 @pytest.mark.large
@@ -87,6 +125,22 @@ def test_thread_counts(kernel_target, name, shape, threads):
         kernel_target.check(name, inputs, with_threads)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("stages", [(True, True, False), (True, False, True), (False, True, True)], ids=str)
+def test_any_two_stages_are_an_operator_too(target, stages):
+    solves, mixes, has_h = stages
+
+    def definition(A, x, *rest):
+        z = reference.causal_solve(A, x) if solves else x
+        y = mixes and reference.masked_mix(A, z, *rest[:4])
+        return tuple(compress((z, y, has_h and reference.acyclicity(A)), stages))
+
+    count = 6 if mixes else 2
+    operator = Operator("two_stages", CAUSAL_BLOCK.arguments[:count], definition, *stages)
+    inputs = target.arguments("causal_block", Shape(5, 3, 2, 4))[:count]
+    found = accuracy.outputs_and_gradients(lambda *x: dispatch.call(operator, x, None, target.backend), inputs)
+    accuracy.assert_close(found, accuracy.outputs_and_gradients(definition, accuracy.in_float64(inputs)), torch.float32)
 
 
 def test_mixing_follows_its_formula(target):
@@ -162,6 +216,28 @@ def test_many_large_systems_pivot(target):
     A, eps = target.arguments("causal_solve", Shape(2, 67, 1, 1, G=2))
     shift = torch.eye(67, device=A.device)
     target.check("causal_solve", [((0.1 * A + shift.roll(1, 0)) * (1 - shift) + shift).detach().requires_grad_(), eps])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "shape", [Shape(2, 7, 1, 1, G=18), Shape(50, 7, 1, 1, G=18), Shape(2, 150, 1, 1, G=3)], ids=str
+)
+def test_each_graph_has_its_own_pivots(target, shape):
+    A, eps = target.arguments("causal_solve", shape)
+    identity, generator = torch.eye(shape.n, device=A.device), torch.Generator().manual_seed(0)
+    permutations = torch.stack([identity[torch.randperm(shape.n, generator=generator)] for _ in A])
+    target.check("causal_solve", [(identity - permutations + 0.1 * A).detach().requires_grad_(), eps])
+
+
+@pytest.mark.large
+def test_a_graph_past_the_range_leaves_the_others_alone(target):
+    A, eps, *weights = (x.detach() for x in target.arguments("causal_block", Shape(3, 4, 2, 4, G=16)))
+    before = target.operator("causal_block")(A, eps, *weights)
+    A[0], A[1], A[2] = torch.eye(4), torch.full((4, 4), 1e30).triu(1), 1e30
+    z, y, h = target.operator("causal_block")(A, eps, *weights)
+    assert not z[0].isfinite().any()
+    assert h[1:3].tolist() == [0, math.inf]
+    assert all(torch.equal(new[3:], old[3:]) for new, old in zip((z, y, h), before, strict=True))
 
 
 def test_a_singular_system_is_not_finite(target):

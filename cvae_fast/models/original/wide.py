@@ -42,13 +42,13 @@ class _Summed(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         out = bias[:, None].repeat(1, len(tensors[0]))
         for layer, x in zip(layers, tensors, strict=False):
-            wide.add_forward(layer.weight, x.T.contiguous(), out, layer.precision)
-        return out.T.contiguous()
+            wide.add_forward(layer.weight, wide.transposed(x), out, layer.precision)
+        return wide.transposed(out)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        count, grads = len(ctx.layers), grad.T.contiguous()
+        count, grads = len(ctx.layers), wide.transposed(grad)
         tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         results: list[Tensor | None] = [None for _ in tensors]
         for i, layer in enumerate(ctx.layers):
