@@ -26,7 +26,7 @@ def main(
     bf16: Annotated[bool, Option("--bf16", help="For --shape.")] = False,
     threads: Annotated[int | None, Option(min=1, help="By default torch's own count.")] = None,
     device: Annotated[str | None, Option(help="cpu or cuda; by default a GPU if there is one.")] = None,
-    isa: Annotated[str | None, Option(help="Force avx2 or baseline for our CPU kernels.")] = None,
+    isa: Annotated[str | None, Option(help="Hold our CPU kernels and torch's to avx2 or baseline.")] = None,
     compile: Annotated[bool, Option(help="Include torch.compile, which takes some seconds a point.")] = True,
     out: Annotated[Path | None, Option(help="The results file.")] = None,
     seconds: Annotated[float | None, Option(help="Start no point after this long; operators then take turns.")] = None,
@@ -42,7 +42,7 @@ def main(
     """Check and time every operator, forward and forward + backward, beside the best alternatives."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory announces itself otherwise
     if isa:
-        os.environ["CVAE_FAST_ISA"] = isa
+        restart_held_to(isa)
     device, threads = device or ("cuda" if torch.cuda.is_available() else "cpu"), threads or torch.get_num_threads()
     torch.set_num_threads(threads)
     if unknown := set(operator or ()) - set(NAMES):
@@ -82,6 +82,18 @@ def main(
         faults |= dict.fromkeys(slower, "slower")
     if faults:
         sys.exit(f"{len(faults)} faults: {'; '.join(faults)}")
+
+
+def restart_held_to(isa: str) -> None:
+    """Torch and its libraries read their limits as they load, so the process starts again with those set."""
+    if isa not in machine.LIMITS:
+        raise typer.BadParameter(f"unknown instruction set {isa!r}; the choices are {', '.join(machine.LIMITS)}")
+    if not machine.LIMITS[isa].items() <= os.environ.items():
+        from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+        # torch.compile would reuse code from its cache that was written for wider vectors, and give wrong numbers.
+        cache = {"TORCHINDUCTOR_CACHE_DIR": f"{cache_dir()}-{isa}"}
+        os.execve(sys.executable, sys.orig_argv, os.environ | machine.LIMITS[isa] | cache)
 
 
 def write_results(path: Path, head: dict[str, object], records: list[tables.Record]) -> None:

@@ -14,6 +14,13 @@ from bench.timing import in_turn
 from cvae_fast import ops
 from cvae_fast.ops import backends
 
+_VARIABLES = "CVAE_FAST_ISA", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"
+# The environment that holds us, torch, oneDNN and MKL to an instruction set.
+LIMITS = {
+    values[0]: dict(zip(_VARIABLES, values, strict=True))
+    for values in (("avx2", "avx2", "AVX2", "AVX2"), ("baseline", "default", "SSE41", "SSE4_2"))
+}
+
 
 class Ceilings(NamedTuple):
     flops: float  # each second, in float32

@@ -15,6 +15,7 @@ import typer
 from torch import Tensor, nn
 from typer import Option
 
+from bench.machine import ceilings
 from bench.timing import in_turn
 from cvae_fast import original
 from cvae_fast.models.original.training import PRECISIONS
@@ -24,6 +25,7 @@ from cvae_fast.original import pendulum
 
 WAYS = ("plain PyTorch", "import alone", "import and original.Adam", "Trainer, float32", "Trainer, bf16")
 _BATCH = 64
+_ADAM_BYTES = 2 * 3 * 4  # a weight and its two moments, each read and written
 
 
 class Plain(pendulum.CausalVAE):
@@ -54,17 +56,19 @@ def step_for(way: str, device: str) -> Callable[[Tensor, Tensor], object]:
     return step
 
 
-def product_floor(precision: torch.dtype) -> float:
-    """A step's wide products, at the best rate that this machine reaches on operands in its cache."""
+def step_floor(precision: torch.dtype) -> float:
+    """A step's wide products at the best rate that this machine reaches on operands in its cache, and Adam's memory
+    traffic at its bandwidth. That traffic can overlap only with the products that form the gradients."""
     left, right = torch.randn(1536, 1024), torch.randn(1024, _BATCH)
     narrow, out = (left.to(precision), right.to(precision)), torch.zeros(1536, _BATCH)
     calls = {"torch": lambda: narrow[0] @ narrow[1], "ours": lambda: wide.add_forward(left, right, out, precision)}
-    best = min(each.median for each in in_turn(calls, "cpu").values())
+    multiplying = min(each.median for each in in_turn(calls, "cpu").values()) / left.numel()
+    updating = _ADAM_BYTES / ceilings("cpu", torch.get_num_threads(), False).bandwidth
     with torch.device("meta"):
         encoder, *heads = (
             layer.weight.numel() for layer in pendulum.CausalVAE().modules() if isinstance(layer, WideLinear)
         )
-    return best * (2 * encoder + 3 * sum(heads)) / left.numel()
+    return multiplying * (encoder + 2 * sum(heads)) + max(multiplying, updating) * (encoder + sum(heads))
 
 
 def _measured(way: str, steps: int, device: str) -> tuple[float, float]:
@@ -96,7 +100,7 @@ def main(
         out.write_text(json.dumps(results))
     print("| | s a step | speed-up | peak GB | floor, s |\n|---|--:|--:|--:|--:|")
     for name, (seconds, peak) in results.items():
-        floor = f"{product_floor(PRECISIONS[name.split()[-1]]):.2f}" if "Trainer" in name and device == "cpu" else ""
+        floor = f"{step_floor(PRECISIONS[name.split()[-1]]):.3g}" if "Trainer" in name and device == "cpu" else ""
         print(f"| {name} | {seconds:.3g} | {results[WAYS[0]][0] / seconds:.1f}× | {peak:.1f} | {floor} |")
 
 

@@ -69,6 +69,12 @@ def test_shapes_read_back_as_they_print():
         assert cases.parse_shape(str(point.shape)) == point.shape
 
 
+def test_an_instruction_set_is_a_limit_for_the_rivals_too(tmp_path):
+    point = "--shape", "1,2,1,1", "--operator", "acyclicity", "--device", "cpu", "--no-compile", "--warm", "1/1"
+    facts = python("bench", "--isa", "baseline", *point, "--out", tmp_path / "results.json")
+    assert "instruction set: baseline, torch instruction set: DEFAULT" in facts
+
+
 def test_ranges_cost_nothing_when_profiling_is_off():
     assert profiling.annotated("name", print) is print
 
