@@ -37,18 +37,16 @@ CVAE_OUTLINE void outer_blocks(const Product<T>& p, Range rows) {
     Vec<T> sums[kRows][kVectors];
     CVAE_UNROLL for (int r = 0; r < kRows; ++r) CVAE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec<T>{};
     // A missing last row is the one before it again.
-    const auto each_row = [&](auto* at, Index step, auto body) __attribute__((always_inline)) {
-      CVAE_UNROLL for (int r = 0; r < kRows; ++r) body(at, sums[r], r),
-          advance(at, r + 2 < kRows || r < last_row ? step : 0);
-    };
-    if (start.data && start.column_step) {
-      each_row(start.at(row, 0), start.row_step, [&](const T* from, Vec<T>* own, int) {
-        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) own[v] = load_row(from, v);
-      });
-    } else if (start.data) {
-      each_row(start.at(row, 0), start.row_step, [&](const T* from, Vec<T>* own, int) {
-        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) own[v] = broadcast(from);
-      });
+    const auto step_after = [last_row](int r, Index step) { return r + 2 < kRows || r < last_row ? step : 0; };
+    const T* from = start.from(row, 0).data;
+    if (from && start.column_step) {
+      CVAE_UNROLL for (int r = 0; r < kRows; advance(from, step_after(r, start.row_step)), ++r) {
+        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = load_row(from, v);
+      }
+    } else if (from) {
+      CVAE_UNROLL for (int r = 0; r < kRows; advance(from, step_after(r, start.row_step)), ++r) {
+        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = broadcast(from);
+      }
     }
     const T *left = p.left.data + row * left_row, *right = p.right.data;
     const Index last_offset = last_row * left_row;
@@ -67,20 +65,23 @@ CVAE_OUTLINE void outer_blocks(const Product<T>& p, Range rows) {
     }
     T* out = p.out.data + row * out_step;
     if (const std::intptr_t first = p.addends[0], second = p.addends[1]; !kPairs && first) {
-      each_row(out, out_step, [&](const T* at, Vec<T>* own, int) {
-        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) own[v] =
-            at_most(splat(kCeiling<Scalar<T>>),
-                    own[v] + (load(shifted(at, first) + v * L) + load(shifted(at, second) + v * L)));
-      });
+      const T* at = out;
+      CVAE_UNROLL for (int r = 0; r < kRows; advance(at, step_after(r, out_step)), ++r) {
+        CVAE_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Vec<T> both = load(shifted(at, first) + v * L) + load(shifted(at, second) + v * L);
+          sums[r][v] = at_most(splat(kCeiling<Scalar<T>>), sums[r][v] + both);
+        }
+      }
     }
     Vec<T> ragged[kRows];
-    each_row(out, out_step, [&](T* to, const Vec<T>* own, int r) {
-      CVAE_UNROLL for (int v = 0; v < kLast; ++v) store(to + v * L, own[v]);
+    T* to = out;
+    CVAE_UNROLL for (int r = 0; r < kRows; advance(to, step_after(r, out_step)), ++r) {
+      CVAE_UNROLL for (int v = 0; v < kLast; ++v) store(to + v * L, sums[r][v]);
       if constexpr (kHasMasks && !kIsBundle<T>)
-        store(to + kLast * L, own[kLast], last_lanes);
+        store(to + kLast * L, sums[r][kLast], last_lanes);
       else
-        store(kIsBundle<T> || last_lanes == L ? to + kLast * L : reinterpret_cast<T*>(ragged + r), own[kLast]);
-    });
+        store(kIsBundle<T> || last_lanes == L ? to + kLast * L : reinterpret_cast<T*>(ragged + r), sums[r][kLast]);
+    }
     if constexpr (!kHasMasks && !kIsBundle<T>)
       if (last_lanes < L)
         copy_runs<T>({out + kLast * L, out_step, 0}, {reinterpret_cast<T*>(ragged), L, 0}, last_row + 1, 1, last_lanes);
