@@ -76,6 +76,8 @@ class Family:
                     self._point, damping = trial, damping / 4
                     break
                 damping = 5 * max(damping, 0.25)
+            if iteration > settings.reweighing[0] and iteration % settings.reweighing[1]:
+                continue
             fitted = self._fitted
             self._reweigh(curvature)
             if max(gain, abs(self._fitted - fitted)) < (

@@ -22,9 +22,13 @@ class Settings:
     most_weights: int = 800
     # Gauss–Newton ends after the first number of iterations once one gains less than `fair_gain`, and at any time
     # below `least_gain`.
-    iterations: tuple[int, int] = (26, 60)
+    iterations: tuple[int, int] = (21, 60)
     fair_gain: float = 6.0  # nats
     least_gain: float = 0.3
+    reweighing: tuple[int, int] = (
+        4,
+        3,
+    )  # the decays are chosen at each of so many iterations, and then at this interval
     rows_for_each_weight: int = 5  # in the curvature's estimate
     decay_prior: float = 0.3  # how many weights the hyperprior on each decay is worth
     least_variance: float = 1e-5  # of a standardised value's noise
@@ -38,5 +42,11 @@ class Settings:
         if rows < _LONG_TABLE:
             return cls()
         return cls(
-            hidden=96, joint_units=48, most_weights=1200, iterations=(30, 60), least_gain=2, rows_for_each_weight=12
+            hidden=96,
+            joint_units=48,
+            most_weights=1200,
+            iterations=(30, 60),
+            reweighing=(1, 1),
+            least_gain=2,
+            rows_for_each_weight=12,
         )
