@@ -41,8 +41,11 @@ class Editor(nn.Module):
             self.register_buffer(name, torch.zeros_like(latents.binary))
 
     def edit(self, model: "CausalVAE", images: Tensor, before: Latents, after: Latents) -> Tensor:
-        changed, result = (before.z != after.z).any(2), images.clone()
+        changed = (before.z != after.z).any(2)
         subtle = (changed & self.subtle).any(1)
+        if changed.any(1).all() and not subtle.any():  # the usual case, which needs no copies
+            return self._by_decoder(model, images, before, after)
+        result = images.clone()
         for rows, method in ((changed.any(1) & ~subtle, self._by_decoder), (subtle, self._by_denoiser)):
             if rows.any():
                 result[rows] = method(

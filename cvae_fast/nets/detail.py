@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv_transpose2d, pad, unfold
+from torch.nn.functional import pad
 
 _PIXELS_FOR_EACH, _MOST_COMPONENTS = 16, 16
 _ITERATIONS = 8
@@ -28,7 +28,7 @@ class DetailCode(nn.Module):
 
     def fit(self, residues: Iterable[Tensor]) -> None:
         """By subspace iteration, whose time grows only as the pixels do."""
-        cells = torch.cat([unfold(self._padded(x), self._side, stride=self._side).mT.flatten(0, 1) for x in residues])
+        cells = torch.cat([self._cells(x).flatten(3).flatten(0, 2) for x in residues])
         count, generator = len(self.basis), torch.Generator().manual_seed(0)
         basis = torch.randn(cells.shape[1], count, generator=generator).to(cells.device)
         for _ in range(_ITERATIONS):
@@ -37,8 +37,13 @@ class DetailCode(nn.Module):
 
     def forward(self, residue: Tensor) -> Tensor:
         """As much of the residue `[B,C,H,W]` as its code holds."""
-        code = conv2d(self._padded(residue), self.basis, stride=self._side)
-        return conv_transpose2d(code, self.basis, stride=self._side)[..., : residue.shape[2], : residue.shape[3]]
+        cells, basis = self._cells(residue), self.basis.flatten(1)
+        # Products, since a transposed convolution with so long a stride is several times slower.
+        kept = (cells.flatten(3) @ basis.T @ basis).view_as(cells).permute(0, 3, 1, 4, 2, 5)
+        return kept.flatten(4).flatten(2, 3)[..., : residue.shape[2], : residue.shape[3]]
 
-    def _padded(self, x: Tensor) -> Tensor:
-        return pad(x, (0, -x.shape[3] % self._side, 0, -x.shape[2] % self._side))
+    def _cells(self, x: Tensor) -> Tensor:
+        """A view, `[B,rows,columns,C,side,side]`."""
+        side = self._side
+        padding = 0, -x.shape[3] % side, 0, -x.shape[2] % side
+        return (pad(x, padding) if any(padding) else x).unfold(2, side, side).unfold(3, side, side).movedim(1, 3)
