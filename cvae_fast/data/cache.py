@@ -18,7 +18,6 @@ from typing import IO
 
 import numpy as np
 import torch
-from platformdirs import user_cache_dir
 from torch import Tensor
 
 from cvae_fast.data.preparation import Preparation
@@ -36,7 +35,11 @@ _NAME = re.compile(r"(?P<temporary>\.\d+-)?(?P<source>[0-9a-f]{20})-(?P<contents
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("CVAE_FAST_CACHE") or user_cache_dir("cvae-fast"))
+    if chosen := os.environ.get("CVAE_FAST_CACHE"):
+        return Path(chosen)
+    from platformdirs import user_cache_path  # only now, so that `make gpu-check` works offline without it
+
+    return user_cache_path("cvae-fast")
 
 
 class Entry:

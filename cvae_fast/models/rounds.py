@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +27,8 @@ def rounds_of(model: "CausalVAE", whole: Recipe, split: Split, error_of: HeldBac
     budget, decoder, variance = model.config.budget, model.decoder, model.encoder.contrast.item() ** 2
     first, second = budget.first_steps, round(budget.second_share * whole.steps)
     if not error_of:
-        first = int(np.clip(first, *(share * whole.steps for share in budget.first_share)))
+        fewest, most = (int(share * whole.steps) for share in budget.first_share)
+        first = min(max(first, fewest), most)
         second = whole.steps - first
     is_possible = first and model.guards_effects and model.config.extra
     if not (is_possible and isinstance(decoder, StandardDecoder)) or not (
