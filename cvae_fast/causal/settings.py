@@ -25,10 +25,8 @@ class Settings:
     iterations: tuple[int, int] = (21, 60)
     fair_gain: float = 6.0  # nats
     least_gain: float = 0.3
-    reweighing: tuple[int, int] = (
-        4,
-        3,
-    )  # the decays are chosen at each of so many iterations, and then at this interval
+    # The decays are chosen at each of the first number of iterations, and then at intervals of the second.
+    reweighing: tuple[int, int] = (4, 3)
     rows_for_each_weight: int = 5  # in the curvature's estimate
     decay_prior: float = 0.3  # how many weights the hyperprior on each decay is worth
     least_variance: float = 1e-5  # of a standardised value's noise

@@ -51,13 +51,9 @@ class _Local:
 
 
 def _rule_for(name: str, weights: dict[Tensor, float], betas: tuple[float, float], together: bool) -> Rule:
-    return (
-        Muon(weights, together)
-        if name == "muon"
-        else Whitening([*weights])
-        if name == "whitening"
-        else Adam(weights, betas)
-    )
+    if name == "muon":
+        return Muon(weights, together)
+    return Whitening([*weights]) if name == "whitening" else Adam(weights, betas)
 
 
 def _merged(groups: Groups) -> dict[tuple[str, float], dict[Tensor, float]]:

@@ -48,10 +48,8 @@ class _Objective(nn.Module):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
-        self.trained, self._terms = (
-            nn.ParameterList(x for group in recipe.groups for x in group["params"]),
-            recipe.terms,
-        )
+        self.trained = nn.ParameterList(x for group in recipe.groups for x in group["params"])
+        self._terms = recipe.terms
 
     def forward(self, images: Tensor, labels: Tensor, noise: Tensor, progress: Tensor) -> dict[str, Tensor]:
         weights = [x for x in self.trained if x.dtype == torch.float32]
