@@ -24,23 +24,39 @@ class Adam:
     def step(self, rate: float | Tensor) -> None:
         """Uses up the gradients."""
         trained = [x for x in self.state if x.grad is not None]
-        means, squares, steps = ([self.state[x][name] for x in trained] for name in ("mean", "square", "step"))
-        adam(
-            trained,
-            [x.grad for x in trained],  # type: ignore[misc]
-            means,
-            squares,
-            [],
-            steps,
-            fused=True,
-            decoupled_weight_decay=self._decoupled,
-            amsgrad=False,
-            beta1=self._betas[0],
-            beta2=self._betas[1],
-            lr=rate,
-            weight_decay=self._weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
+        states = [[self.state[x][name] for name in ("mean", "square", "step")] for x in trained]
+        fused_adam(trained, states, rate, self._betas, weight_decay=self._weight_decay, decoupled=self._decoupled)
         for x in trained:
             x.grad = None
+
+
+def fused_adam(
+    parameters: list[Tensor],
+    states: Iterable[Iterable[Tensor]],
+    rate: float | Tensor,
+    betas: tuple[float, float],
+    eps: float = 1e-8,
+    weight_decay: float = 0,
+    decoupled: bool = True,
+) -> None:
+    """One step in place. Each parameter has a gradient, and as its state a mean, a mean square and a count of steps."""
+    if not parameters:
+        return
+    means, squares, steps = map(list, zip(*states, strict=True))
+    adam(
+        parameters,
+        [x.grad for x in parameters],  # type: ignore[misc]
+        means,
+        squares,
+        [],
+        steps,
+        fused=True,
+        decoupled_weight_decay=decoupled,
+        amsgrad=False,
+        beta1=betas[0],
+        beta2=betas[1],
+        lr=rate,
+        weight_decay=weight_decay,
+        eps=eps,
+        maximize=False,
+    )

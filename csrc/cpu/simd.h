@@ -152,7 +152,8 @@ CVAE_OUTLINE void store(T* to, Vec<T> v, int count) {
 // Without masks a partial store is a call, which this avoids where it can.
 template <class T>
 CVAE_INLINE void store_often_whole(T* to, Vec<T> v, int count) {
-  !kHasMasks&& count == kLanes<T> ? store(to, v) : store(to, v, count);
+  if (!kHasMasks && count == kLanes<T>) return store(to, v);
+  store(to, v, count);
 }
 
 // A count of lanes that is known at compile time to be all of them.

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from cvae_fast.nets.parts import cut_up, put_together
+
 _PIXELS_FOR_EACH, _MOST_COMPONENTS = 16, 16
 _ITERATIONS = 8
 
@@ -39,11 +41,9 @@ class DetailCode(nn.Module):
         """As much of the residue `[B,C,H,W]` as its code holds."""
         cells, basis = self._cells(residue), self.basis.flatten(1)
         # Products, since a transposed convolution with so long a stride is several times slower.
-        kept = (cells.flatten(3) @ basis.T @ basis).view_as(cells).permute(0, 3, 1, 4, 2, 5)
-        return kept.flatten(4).flatten(2, 3)[..., : residue.shape[2], : residue.shape[3]]
+        kept = (cells.flatten(3) @ basis.T @ basis).view_as(cells)
+        return put_together(kept)[..., : residue.shape[2], : residue.shape[3]]
 
     def _cells(self, x: Tensor) -> Tensor:
-        """A view, `[B,rows,columns,C,side,side]`."""
-        side = self._side
-        padding = 0, -x.shape[3] % side, 0, -x.shape[2] % side
-        return (pad(x, padding) if any(padding) else x).unfold(2, side, side).unfold(3, side, side).movedim(1, 3)
+        padding = 0, -x.shape[3] % self._side, 0, -x.shape[2] % self._side
+        return cut_up(pad(x, padding) if any(padding) else x, self._side)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, max_pool2d, pad
+from torch.nn.functional import max_pool2d, pad
 
 from cvae_fast.data.pixels import ImageShape
 
@@ -33,12 +33,20 @@ class Grid:
 
     def cells(self, images: Tensor) -> Tensor:
         """`[B,pixels,rows,columns]`, with channels last."""
-        cut = self.padded(images).reshape(-1, self.channels, self.fine[0], self.side, self.fine[1], self.side)
-        return cut.permute(0, 2, 4, 1, 3, 5).flatten(3).movedim(3, 1)
+        return cut_up(self.padded(images), self.side).flatten(3).movedim(3, 1)
 
     def pictures(self, cells: Tensor) -> Tensor:
-        cut = cells.movedim(1, 3).unflatten(3, (self.channels, self.side, self.side)).permute(0, 3, 1, 4, 2, 5)
-        return cut.flatten(4).flatten(2, 3)[..., : self.height, : self.width]
+        squares = cells.movedim(1, 3).unflatten(3, (self.channels, self.side, self.side))
+        return put_together(squares)[..., : self.height, : self.width]
+
+
+def cut_up(images: Tensor, side: int) -> Tensor:
+    """A view of `[B,C,H,W]` as squares, `[B,rows,columns,C,side,side]`."""
+    return images.unflatten(3, (-1, side)).unflatten(2, (-1, side)).permute(0, 2, 4, 1, 3, 5)
+
+
+def put_together(squares: Tensor) -> Tensor:
+    return squares.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
 
 
 class Head(nn.Module):
@@ -150,7 +158,16 @@ def dilated(sizes: Tensor) -> Tensor:
 def blurred(x: Tensor, size: int) -> Tensor:
     """The mean over an odd square."""
     padded = pad(x, [size // 2] * 4, mode="replicate")
-    return avg_pool2d(avg_pool2d(padded, (size, 1), 1), (1, size), 1)
+    return window_means(window_means(padded, size, 2), size, 3)
+
+
+def window_means(x: Tensor, length: int, axis: int) -> Tensor:
+    """Along one axis. avg_pool2d is many times slower."""
+    count = x.shape[axis] - length + 1
+    total = x.narrow(axis, 0, count).clone()
+    for start in range(1, length):
+        total += x.narrow(axis, start, count)
+    return total.div_(length)
 
 
 def groups_of(module: nn.Module, rate: float, orthogonal: float, decay: float, others: Groups | None = None) -> Groups:

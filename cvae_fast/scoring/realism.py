@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad, unfold
 
-from cvae_fast.nets.parts import dilated
+from cvae_fast.nets.parts import dilated, window_means
 from cvae_fast.scoring.held_out import spread
 from cvae_fast.scoring.judge import reduced
 
@@ -27,7 +27,7 @@ class Realism:
         # A blank patch, or one that every picture has, is needed only once.
         whitened, size = self._whitened(small), _patch_size(small)
         unusual, power, level = (
-            _window_means(_window_means(x.mean(1), size[0], 1), size[1], 2)
+            window_means(window_means(x.mean(1), size[0], 1), size[1], 2)
             for x in ((whitened - whitened.mean(0)).square(), whitened.square(), whitened)
         )
         interest = (unusual * (power - level.square())).clamp(min=0).flatten() ** 0.25 + 1e-6
@@ -69,15 +69,6 @@ def _patch_size(small: Tensor) -> tuple[int, int]:
     return min(_PATCH, small.shape[2]), min(_PATCH, small.shape[3])
 
 
-def _window_means(x: Tensor, length: int, axis: int) -> Tensor:
-    """Along one axis. avg_pool2d is many times slower."""
-    count = x.shape[axis] - length + 1
-    total = x.narrow(axis, 0, count).clone()
-    for start in range(1, length):
-        total += x.narrow(axis, start, count)
-    return total.div_(length)
-
-
 def _small(images: Tensor) -> Tensor:
     images = reduced(images)
     scale = min(1, _SIDE / max(images.shape[2:]))
@@ -94,7 +85,7 @@ def _seams(images: Tensor) -> float:
     """The share of the gradient's energy that lies in abrupt straight steps along rows or columns."""
     length, straight, total = max(3, max(images.shape[2:]) // 10), 0.0, 1e-12
     for steps in (x.diff(dim=2) for x in (images, images.mT) if x.shape[2] > 1):
-        along = pad(_window_means(steps, min(length, steps.shape[3]), 3).abs().mean(1), (0, 0, 1, 1))
+        along = pad(window_means(steps, min(length, steps.shape[3]), 3).abs().mean(1), (0, 0, 1, 1))
         straight += (along[:, 1:-1] - 2 * along[:, 2:].maximum(along[:, :-2])).relu().square().mean().item()
         total += steps.square().mean().item()
     return straight / total

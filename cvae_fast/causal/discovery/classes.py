@@ -22,10 +22,8 @@ def class_means(columns: Columns, parents: Tensor, targets: Tensor, usable: Tens
     if not categorical.any():
         return inputs, torch.zeros(())
     classes, count = columns.classes[parents], int(columns.classes.max()) + 1
-    parts, left = (
-        torch.zeros_like(inputs),
-        (targets - (targets * usable).sum(1, keepdim=True) / usable.sum(1, keepdim=True).clamp(min=1)) * usable,
-    )
+    centres = (targets * usable).sum(1, keepdim=True) / usable.sum(1, keepdim=True).clamp(min=1)
+    parts, left = torch.zeros_like(inputs), (targets - centres) * usable
     free = torch.zeros(len(parents), 1)
     for round_ in range(_ROUNDS):
         for k in range(parents.shape[1]):
@@ -69,10 +67,8 @@ def class_surprise(
         )
         for values in (columns.values, blurred)
     )
-    generator, halves = (
-        torch.Generator().manual_seed(seed),
-        torch.arange(rows) // 32 % 2 if rows >= 256 else torch.arange(rows) % 2,
-    )
+    generator = torch.Generator().manual_seed(seed)
+    halves = torch.arange(rows) // (32 if rows >= 256 else 1) % 2
     regressions = Regressions(2 * families, 1, parents.shape[1] * width, mechanism, backend, generator, outputs)
     adam = Adam(regressions.parameters, (0.9, 0.98), _WEIGHT_DECAY * 1000 / rows)
     sides = [(halves == side).nonzero()[:, 0] for side in (0, 1)]

@@ -121,6 +121,10 @@ class Columns:
         of_objects = self.repeated[effects] & self.repeated[parents].any(1)
         return (self.known[effects] & self.known[parents].all(1) & (self.first | ~of_objects[:, None])).float()
 
+    def rows_of(self, effect: int, parents: Sequence[int]) -> Tensor:
+        """Likewise for one family, as a mask `[N]`."""
+        return self.usable(torch.tensor([effect]), torch.tensor([parents], dtype=torch.int64))[0] > 0
+
 
 def _chosen_rows(values: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.intp]:
     """In random order. If there are too many: some of each rare level, and then the best-labelled."""

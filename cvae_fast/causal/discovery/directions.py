@@ -28,7 +28,7 @@ def oriented(edges: Mask, samples: Mask, allowed: Mask, columns: Columns, tests:
     def lead(forward: Family, cause: int) -> float | None:
         """None where the noise settles it."""
         effect, shared = forward.without(cause)
-        rows = columns.usable(torch.tensor([effect]), torch.tensor([forward.parents]))[0] > 0
+        rows = columns.rows_of(*forward)
         is_exact = tests.can_test(effect) and tests.left_in_noise(forward).is_exact
         if is_exact or rows.sum() < FEWEST_ROWS or not columns.measured[[cause, effect]].any():
             return None

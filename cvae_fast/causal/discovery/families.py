@@ -42,6 +42,12 @@ class Family(NamedTuple):
         return zip(repeat(self.effect), combinations(self.parents, len(self.parents) - 1) if self.parents else ())
 
 
+def tensors_of(families: Sequence[Family]) -> tuple[Tensor, Tensor]:
+    """The effects `[F]` and the parents `[F,size]` of families of one size."""
+    effects, parents = zip(*families, strict=True)
+    return torch.tensor(effects), torch.tensor(parents, dtype=torch.int64)
+
+
 def family_of(edges: NDArray[np.bool_], effect: int, *others: int) -> Family:
     return Family(effect, tuple(sorted([*np.flatnonzero(edges[:, effect]).tolist(), *others])))
 
@@ -99,7 +105,7 @@ class FamilyScorer:
 
     def evidence_for(self, parent: int, family: Family) -> float:
         """Likewise, the log of the Bayes factor."""
-        rows = self._columns.usable(torch.tensor([family.effect]), torch.tensor([family.parents])).sum().item()
+        rows = self._columns.rows_of(*family).sum().item()
         return rows * float(self._cache[family.without(parent)].marginal - self._cache[family].marginal)
 
     def fit(self, families: Iterable[Family]) -> None:
@@ -121,8 +127,7 @@ class FamilyScorer:
 
     def _score(self, families: list[Family]) -> Iterable[FamilyScores]:
         columns, size = self._columns, len(families[0].parents)
-        effects = torch.tensor([family.effect for family in families])
-        parents = torch.tensor([family.parents for family in families], dtype=torch.int64)
+        effects, parents = tensors_of(families)
         usable = columns.usable(effects, parents)
         targets, binary = self._targets[effects], columns.binary[effects, None]
         counts = (usable @ self._row_counts).clamp(min=1)
@@ -155,8 +160,7 @@ class FamilyScorer:
         return map(FamilyScores, *(x.numpy() for x in scores))
 
     def _score_classes(self, families: list[Family]) -> Iterable[FamilyScores]:
-        columns, effects = self._columns, torch.tensor([family.effect for family in families])
-        parents = torch.tensor([family.parents for family in families], dtype=torch.int64)
+        columns, (effects, parents) = self._columns, tensors_of(families)
         usable = columns.usable(effects, parents)
         counts = (usable @ self._row_counts).clamp(min=1)
         surprises = class_surprise(

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from cvae_fast.causal.discovery import ridge
 from cvae_fast.causal.discovery.classes import class_means
 from cvae_fast.causal.discovery.columns import Columns
-from cvae_fast.causal.discovery.families import Family
+from cvae_fast.causal.discovery.families import Family, tensors_of
 from cvae_fast.causal.discovery.regression import RESOLUTION, Mechanism
 
 _DEGREE = 4
@@ -56,11 +56,8 @@ class NoiseTests:
     def __init__(self, columns: Columns, mechanism: Mechanism) -> None:
         self._columns, self._mechanism, generator = columns, mechanism, torch.Generator().manual_seed(0)
         rows = columns.values.shape[1]
-        self._blur, self._unrounding = (
-            RESOLUTION * torch.randn(rows, generator=generator),
-            torch.rand(rows, generator=generator) - 0.5,
-        )
-
+        self._blur = RESOLUTION * torch.randn(rows, generator=generator)
+        self._unrounding = torch.rand(rows, generator=generator) - 0.5
         self._fit, self.left_in_noise = cache(self._fitted), cache(self._left_in_noise)
 
     def can_test(self, i: int) -> bool:
@@ -103,18 +100,15 @@ class NoiseTests:
         candidates or of resolution, it is not."""
         if not self._columns.measured[family.effect] or len(earlier) == len(family.parents):
             return True
-        errors, rows = self._fit(family)[2], self._rows(family)
+        errors, rows = self._fit(family)[2], self._columns.rows_of(*family)
         if errors.shape[1] < 2 * len(earlier):
             return True
         left = _dependence(_orthonormal(errors), _orthonormal(self._columns.values[earlier][:, rows]))
         return left.z < _BY_CHANCE or left.nats < _MISSED
 
-    def _rows(self, family: Family) -> Tensor:
-        return self._columns.usable(*_tensors_of(family))[0] > 0
-
     def _fitted(self, family: Family) -> tuple[Tensor, Tensor, Tensor]:
         """On the usable rows: the inputs, the predictions and the errors."""
-        (effects, parents), rows, columns = _tensors_of(family), self._rows(family), self._columns
+        (effects, parents), rows, columns = tensors_of([family]), self._columns.rows_of(*family), self._columns
         inputs = class_means(columns, parents, columns.values[effects], rows[None].float())[0][0].T[:, rows]
         targets = columns.values[effects][:, rows]
         centres = ridge.predictions(inputs, targets[0], self._mechanism)[None]
@@ -124,17 +118,11 @@ class NoiseTests:
 def between_all(variables: Tensor) -> tuple[Tensor, Tensor]:
     """The nats and the z `[k,k]` of each two among `variables` `[k,N]`."""
     (count, rows), bases = variables.shape, [_basis(own[None]).float() for own in variables]
-    stacked, sizes = (
-        torch.cat([pad(own, (0, 0, 0, _DEGREE - len(own))) for own in bases]),
-        torch.tensor([*map(len, bases)]),
-    )
+    stacked = torch.cat([pad(own, (0, 0, 0, _DEGREE - len(own))) for own in bases])
+    sizes = torch.tensor([*map(len, bases)])
     squares = (stacked @ stacked.T).square_().view(count, _DEGREE, count, _DEGREE).sum((1, 3)).fill_diagonal_(0)
     excess = rows * squares - (freedom := sizes * sizes[:, None])
     return excess / (2 * rows), excess / (2 * freedom.clamp(min=1)).sqrt()
-
-
-def _tensors_of(family: Family) -> tuple[Tensor, Tensor]:
-    return torch.tensor([family.effect]), torch.tensor([family.parents], dtype=torch.int64)
 
 
 def _dependence(left: Tensor, right: Tensor) -> Dependence:

@@ -101,7 +101,7 @@ class _Search:
             chosen, each = kept[torch.randint(len(kept), (count,), generator=generator)], torch.arange(count)
             reaches, place = torch.linalg.inv_ex(torch.eye(n) - edges[chosen].double())[0] > 0.5, places[chosen]
             turning = edges[chosen].flatten(1).float().multinomial(1, generator=generator)[:, 0]
-            cause, effect = torch.unravel_index(turning, (n, n))
+            cause, effect = turning // n, turning % n
             ahead = (place < place[each, cause, None]) | reaches[each, :, effect]
             ahead[each, cause] = False
             orders = torch.cat([orders[costs.argmin(), None], (place + n * ~ahead).argsort(1)])

@@ -52,18 +52,18 @@ def fit(features: Tensor, size: int, targets: Tensor, usable: Tensor, binary: bo
     weighted, rows = features if usable.all() else features * usable[:, None], usable.sum(1, keepdim=True).clamp(min=2)
     gram, shown = (weighted @ features.mT).double(), (weighted @ targets[..., None]).double()
     total = (targets.square() * usable).sum(1, keepdim=True).double()
+    floor = RESOLUTION**2 * (0.25 if binary else 1)
 
     def under(prior: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
         """The weights, the noise's variance, the complexity and the evidence's cost."""
         factor = ridged_cholesky(gram, variance / prior)
         weights = torch.cholesky_solve(shown, factor)[..., 0]
-        size = (weights.square() / prior).sum(1, keepdim=True)
-        left = (total - (weights * shown[..., 0]).sum(1, keepdim=True) - variance * size).clamp(min=0) / rows
+        norm = (weights.square() / prior).sum(1, keepdim=True)
+        left = (total - (weights * shown[..., 0]).sum(1, keepdim=True) - variance * norm).clamp(min=0) / rows
         volume = (factor.diagonal(0, 1, 2).square() * prior / variance).log().sum(1, keepdim=True)
-        noise, complexity = left + floor, (volume + size) / 2
+        noise, complexity = left + floor, (volume + norm) / 2
         return weights, noise, complexity, rows * noise.log() / 2 + complexity
 
-    floor = RESOLUTION**2 * (0.25 if binary else 1)
     roughest = under(priors[-1], total / rows / 10 + floor)[1]
     trials = [under(prior, roughest * (1 + 20 / rows)) for prior in priors]
     best = torch.cat([trial[3] for trial in trials], 1).argmin(1), torch.arange(len(gram))

@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from cvae_fast.capture import Captured
+from cvae_fast.descent import fused_adam
 from cvae_fast.models.original.network import CausalVAE
 from cvae_fast.models.original.wide import WideLinear
 from cvae_fast.ops import wide
 from cvae_fast.profiling import span
 
 PRECISIONS = {"float32": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
-_STATE = ("exp_avg", "exp_avg_sq", "step")
 _MOST_GRAPHS = 2  # for the usual batch, and the last of an epoch
 
 
@@ -50,27 +49,14 @@ class Adam(torch.optim.Optimizer):
             for weights in (x for x in group["params"] if x in self._wide):
                 self._update_wide(weights, lr, betas, eps)
             plain = [x for x in group["params"] if x.grad is not None]
-            means, squares, steps = ([self._state_of(x)[name] for x in plain] for name in _STATE)
-            settings = {"lr": lr, "beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": 0}
-            adam(
-                plain,
-                [x.grad for x in plain],
-                means,
-                squares,
-                [],
-                steps,
-                fused=True,
-                amsgrad=False,
-                maximize=False,
-                **settings,
-            )
+            fused_adam(plain, map(self._state_of, plain), lr, betas, eps)
         return loss
 
-    def _state_of(self, weights: Tensor) -> dict[str, Tensor]:
+    def _state_of(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not (state := self.state[weights]):
             state.update(exp_avg=torch.zeros_like(weights), exp_avg_sq=torch.zeros_like(weights), step=torch.zeros(()))
         state["step"] = state["step"].to(weights.device, torch.float32)  # a loaded one is on the CPU
-        return state
+        return state["exp_avg"], state["exp_avg_sq"], state["step"]
 
     def _update_wide(self, weights: Tensor, lr: float, betas: tuple[float, float], eps: float) -> None:
         layer = self._wide[weights]
@@ -82,7 +68,7 @@ class Adam(torch.optim.Optimizer):
             for x, axis in zip(zip(*layer.factors, strict=True), (1, 0), strict=True)
         )
         if weights.grad is None:
-            mean, square, count = (self._state_of(weights)[name] for name in _STATE)
+            mean, square, count = self._state_of(weights)
             wide.adam(
                 weights, mean, square, grads, inputs, wide.AdamStep.at(count.add_(1), lr, betas, eps), layer.precision
             )
