@@ -75,6 +75,10 @@ class Editing:
     subtle_residue: float = 0.05
     subtle_miss: float = 0.5
     subtle_failures: float = 0.1
+    # An effect shows in a cell where its noise changes more than the first fraction of what the decoder misses there,
+    # or the second of its largest such ratio.
+    least_shown: tuple[float, float] = (0.1, 0.01)
+    most_stray: float = 0.25  # of an edit's squared size
     corrections: int = 2
     correction_gain: float = 0.7
     corrected_miss: float = 0.075  # of the change that was asked for

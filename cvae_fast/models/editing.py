@@ -15,6 +15,7 @@ from cvae_fast.models.config import Config
 from cvae_fast.models.diffusion import Diffusion
 from cvae_fast.models.interface import Latents
 from cvae_fast.models.recipe import Recipe
+from cvae_fast.models.regions import Regions
 from cvae_fast.nets.decoder import retoned
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ _SURVEYED_PIXELS, _MOST_SURVEYED, _FEWEST_SURVEYED = 1 << 24, 256, 16
 
 class Editor(nn.Module):
     """Most concepts change a picture by far more than the decoder gets wrong, and its own edit is then right. A
-    *subtle* one, such as a smile, does not, and its edit goes through the denoiser. A survey after training
-    finds those, and the continuous ones whose edit lands far enough off to be worth correcting.
+    *subtle* one, such as a smile, does not, and its edit goes through the denoiser. A survey after training finds
+    those, the continuous ones whose edit lands far enough off to be worth correcting, and where each effect shows.
     """
 
     subtle: Tensor  # [n]
@@ -37,6 +38,7 @@ class Editor(nn.Module):
         self._config, self._settings = config, config.editing
         wanted = config.denoiser and config.pictured != "scene"
         self.denoiser = Diffusion(image_shape, len(latents.slots), config) if wanted else None
+        self.regions = Regions(len(latents.binary), image_shape, config.editing)
         for name in ("subtle", "corrected"):
             self.register_buffer(name, torch.zeros_like(latents.binary))
 
@@ -54,13 +56,16 @@ class Editor(nn.Module):
         return result
 
     def _by_decoder(self, model: "CausalVAE", images: Tensor, before: Latents, after: Latents) -> Tensor:
-        settings, decoded, asked = self._settings, model.decode(before), after
-        corrected = (before.z != after.z) & self.corrected[:, None]
-        result = model.decoder.edit(images, decoded, model.decode(asked))
+        settings, decoded, changed = self._settings, model.decode(before), before.z != after.z
+
+        def edited(z: Tensor) -> Tensor:
+            redrawn = self.regions.confined(decoded, model.decode(after._replace(z=z)), changed.any(2))
+            return model.decoder.edit(images, decoded, redrawn)
+
+        asked, result, corrected = after.z, edited(after.z), changed & self.corrected[:, None]
         for _ in range(settings.corrections if corrected.any() else 0):
             miss = (after.z - model.outputs_of(result)).clamp(-0.5, 0.5)
-            asked = asked._replace(z=asked.z + settings.correction_gain * corrected * miss)
-            result = model.decoder.edit(images, decoded, model.decode(asked))
+            result = edited(asked := asked + settings.correction_gain * corrected * miss)
         return result
 
     def _by_denoiser(self, model: "CausalVAE", images: Tensor, before: Latents, after: Latents) -> Tensor:
@@ -77,14 +82,15 @@ class Editor(nn.Module):
         count = min(_MOST_SURVEYED, max(_FEWEST_SURVEYED, _SURVEYED_PIXELS // (n * split.images[0].numel())))
         pixels, _ = split.take(split.by_labels()[:count])
         images, coding = as_floats(pixels.to(model.device)), model.scm.coding
-        before, regions = model.infer(images), []
+        before, sizes = model.infer(images), []
         states, decoded = coding.likeliest(before.z), model.decode(before)
+        error = (images - decoded).square()
         for i, only in enumerate(torch.eye(n, dtype=torch.bool, device=model.device)):
             wanted = states.where(~only, 1 - states) if model.z.binary[i] else _redrawn(model.scm, states, only)
             after = model.decode(before._replace(z=model.z.set_to(before.z, wanted, wanted != states, torch.inf)))
-            toned, toned_before = retoned(images, decoded, after)
+            toned, gain = retoned(decoded, after)
             change = (after - decoded).square()
-            residue = ((toned - toned_before).square() * (after - toned_before).square()).sum() / change.square().sum()
+            residue = (gain.square() * error * (after - toned).square()).sum() / change.square().sum()
             miss = (coding.likeliest(model.outputs_of(model.decoder.edit(images, decoded, after))) - wanted)[:, i].abs()
             asked = (wanted - states)[:, i].abs()
             if isinstance(model.variables[i], (Binary, Categorical)):
@@ -94,9 +100,11 @@ class Editor(nn.Module):
             self.subtle[i] = asked_for or (~model.exact[i] & (missed | (residue > settings.subtle_residue)))
             off = miss.sum() > settings.corrected_miss * asked.sum()
             self.corrected[i] = off & ~(missed | coding.discrete[i] | model.exact[i])
-            regions.append(change.mean((0, 1)).sqrt())
+            if model.guards_effects and model.scm.edges[:, i].any() and not model.exact[i]:
+                self.regions.confine(i, change, error)
+            sizes.append(change.mean((0, 1)).sqrt())
         if self.denoiser and self.subtle.any():
-            self.denoiser.calibrate(model.encoder.average, model.encoder.contrast, torch.stack(regions)[self.subtle])
+            self.denoiser.calibrate(model.encoder.average, model.encoder.contrast, torch.stack(sizes)[self.subtle])
         else:
             self.denoiser = None
             self.subtle.zero_()

@@ -71,17 +71,13 @@ class ModuleDecoder(TrainableDecoder):
         return [{"params": self.own.trainable(), "lr": self._rate}]
 
 
-def retoned(images: Tensor, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
-    """`images` and their decoding `before`, with the gain and offset in each channel that bring it nearest to `after`.
-
-    A photograph that is only dimmed or tinted then keeps its texture.
-    """
+def retoned(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """`before` with the gain and offset in each channel that bring it nearest to `after`; and that gain."""
     centres = [x.mean((2, 3), keepdim=True) for x in (before, after)]
     centred = before - centres[0]
     change = (centred * (after - before)).mean((2, 3), keepdim=True)
     gain = 1 + change / (centred.square().mean((2, 3), keepdim=True) + _FLAT**2)
-    offset = centres[1] - gain * centres[0]
-    return torch.addcmul(offset, gain, images), torch.addcmul(offset, gain, before)
+    return torch.addcmul(centres[1], gain, centred), gain
 
 
 def with_own_detail(images: Tensor, before: Tensor, after: Tensor, redrawn: float = 0.1) -> Tensor:
@@ -90,6 +86,20 @@ def with_own_detail(images: Tensor, before: Tensor, after: Tensor, redrawn: floa
     That residue is the picture's own noise, which a counterfactual keeps. Beside a change it is dropped,
     since it would be the ghost of an edge that has moved.
     """
-    change = dilated((after - before).abs_().amax(1, keepdim=True))
-    kept = change.div_(redrawn).square_().clamp_(max=30).neg_().exp_()
-    return after.addcmul_(images - before, kept).clamp_(0, 1)
+    return after.addcmul_(images - before, _kept(_moved(before, after), redrawn)).clamp_(0, 1)
+
+
+def with_retoned_detail(images: Tensor, before: Tensor, after: Tensor, redrawn: float) -> Tensor:
+    """Likewise, and also where the decoding is only dimmed or tinted, so that a photograph keeps its texture."""
+    toned, gain = retoned(before, after)
+    plainly, beyond_tone = _moved(before, after), _moved(toned, after)
+    residue = (images - before).mul_(torch.where(beyond_tone < plainly, gain, 1))
+    return after.addcmul_(residue, _kept(plainly.minimum(beyond_tone), redrawn)).clamp_(0, 1)
+
+
+def _moved(before: Tensor, after: Tensor) -> Tensor:
+    return dilated((after - before).abs_().amax(1, keepdim=True))
+
+
+def _kept(moved: Tensor, redrawn: float) -> Tensor:
+    return moved.div_(redrawn).square_().clamp_(max=30).neg_().exp_()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pixel_shuffle, silu
 
 from cvae_fast.data.pixels import ImageShape
-from cvae_fast.nets.decoder import TrainableDecoder, retoned, with_own_detail
+from cvae_fast.nets.decoder import TrainableDecoder, with_retoned_detail
 from cvae_fast.nets.detail import DetailCode
 from cvae_fast.nets.parts import Grid, Groups, as_maps, convolution, groups_of, linear, modulated, position_map
 from cvae_fast.nets.patches import PatchGrid, PatchNetworks
@@ -85,7 +85,7 @@ class StandardDecoder(TrainableDecoder):
         return (decoded + self.detail(images - decoded)).clamp_(0, 1)
 
     def edit(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        return with_own_detail(*retoned(images, before, after), after, self._settings.redrawn)
+        return with_retoned_detail(images, before, after, self._settings.redrawn)
 
     def _logits(self, latents: Tensor, noise: Tensor | None = None, progress: Tensor | None = None) -> Tensor:
         """`[patches,B,pixels]`."""

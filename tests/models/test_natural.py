@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import cvae_fast as cf
+from cvae_fast.models.config import Editing
 from cvae_fast.models.mixture import Mixture
-from cvae_fast.nets.decoder import retoned, with_own_detail
+from cvae_fast.models.regions import Regions
+from cvae_fast.nets.decoder import with_retoned_detail
 from cvae_fast.nets.detail import DetailCode
 from cvae_fast.train import loop
 
@@ -47,8 +49,23 @@ def test_any_size(shape, extra):
 def test_a_dimmed_picture_keeps_the_texture_that_its_drawing_lacks():
     drawing = 0.8 * clouds(4)[0]
     images = drawing + 0.1 * torch.rand(drawing.shape, generator=torch.Generator().manual_seed(0))
-    result = with_own_detail(*retoned(images, drawing, drawing / 2), drawing / 2)
+    result = with_retoned_detail(images, drawing, drawing / 2, 0.1)
     assert cf.metrics.error_ratio(result, images / 2, drawing / 2) < 0.01
+
+
+def test_a_large_change_in_one_half_leaves_the_texture_of_the_other():
+    drawing = 0.8 * clouds(4)[0]
+    images = drawing + 0.1 * torch.rand(drawing.shape, generator=torch.Generator().manual_seed(0))
+    result = with_retoned_detail(images, drawing, drawing * (torch.arange(14) < 7), 0.1)
+    torch.testing.assert_close(result[..., :6], images[..., :6])
+
+
+def test_an_effect_is_edited_only_where_it_shows_unless_a_picture_has_it_elsewhere():
+    regions, (left, right) = Regions(2, (1, 7, 38), Editing()), torch.zeros(2, 1, 1, 7, 38)
+    left[..., :8], right[..., 30:] = 1, 1
+    regions.confine(1, left + 1e-4, torch.full_like(left, 0.01))
+    after, changed = torch.cat([left + 0.2 * right] * 2 + [right]), torch.tensor([[0, 1], [1, 1], [0, 1]]).bool()
+    torch.testing.assert_close(regions.confined(0 * after, after, changed), torch.cat([left, after[1:]]))
 
 
 def test_the_detail_code_holds_what_residues_share_and_little_else():

@@ -109,9 +109,9 @@ class NaturalDecoder(Decoder):
         return (decoded + self.detail(images - decoded)).clamp_(0, 1)
 
     def edit(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        images, before = retoned(images, before, after)
-        detail = self.detail(images - before)
-        return with_own_detail(images, before + detail, after + detail)
+        toned, gain = retoned(before, after)
+        detail = self.detail(residue := gain * (images - before))
+        return with_own_detail(toned + residue, toned + detail, after + detail)
 
     def _picture(self, latents: Tensor) -> Tensor:
         grid, z = self.grid, latents[:, : self._concept_latents]
