@@ -1,11 +1,8 @@
 """`python -m bench`: the operators beside their rivals. docs/performance.md has the method."""
 
 import json
-import math
 import os
 import sys
-import time
-from itertools import takewhile, zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +11,7 @@ import typer
 from typer import Option
 
 from bench import machine
-from bench.operators import cases, plots, suite, tables
+from bench.operators import cases, plots, side_by_side, suite, tables
 from bench.operators.cases import NAMES
 
 
@@ -29,11 +26,8 @@ def main(
     isa: Annotated[str | None, Option(help="Hold our CPU kernels and torch's to avx2 or baseline.")] = None,
     compile: Annotated[bool, Option(help="Include torch.compile, which takes some seconds a point.")] = True,
     out: Annotated[Path | None, Option(help="The results file.")] = None,
-    seconds: Annotated[float | None, Option(help="Start no point after this long; operators then take turns.")] = None,
     rounds: Annotated[int, Option(min=2, help="Of timing.")] = 9,
-    warm: Annotated[
-        str | None, Option(help="As 3/8: only check that share of the points, to fill compilers' caches.")
-    ] = None,
+    at_once: Annotated[int, Option(min=1, help="On a GPU: points that compile side by side, in 2 GB each.")] = 1,
     plot: Annotated[bool, Option(help="Draw two plots beside the results file.")] = True,
     compare: Annotated[
         Path | None, Option(exists=True, help="An earlier results file; regressions fail the run.")
@@ -54,23 +48,20 @@ def main(
     chosen = [cases.Point(name, each, "bfloat16" if bf16 else "float32") for each in shapes for name in NAMES]
     points = chosen + cases.random_points(random, seed) or cases.GRID
     earlier = json.loads(compare.read_text())["records"] if compare else []
-    facts, records = machine.description(device), []
+    facts, records = machine.description(device), list[tables.Record]()
     out = out or Path("runs", "bench", f"{device}.json")
     out.parent.mkdir(parents=True, exist_ok=True)
     print(", ".join(f"{name}: {value}" for name, value in facts.items()), tables.HEADER, sep="\n\n")
-    if seconds:
-        turns = zip_longest(*([point for point in points if point.operator == name] for name in reversed(NAMES)))
-        points = [point for turn in turns for point in turn if point]
-    deadline = time.monotonic() + (seconds or math.inf)
     points, faults = [point for point in points if point.operator in (operator or NAMES)], dict[str, str]()
-    share, shares = map(int, (warm or "1/1").split("/"))
-    for point in takewhile(lambda _: time.monotonic() < deadline, points[share - 1 :: shares]):
-        record = suite.measure(point, device, threads, compile, 0 if warm else rounds, faults)
-        if record:
-            records.append(record)
-            print(tables.row(record), flush=True)
-        if not warm:
-            write_results(out, {"machine": facts, "faults": faults}, records)
+    if device == "cuda" and at_once > 1:
+        measured = side_by_side.measure(points, at_once, device, threads, compile, rounds, faults)
+    else:
+        measured = filter(None, (suite.measure(point, device, threads, compile, rounds, faults) for point in points))
+    order = [*map(str, points)]
+    for record in measured:
+        records = sorted([*records, record], key=lambda own: order.index(own["point"]))
+        print(tables.row(record), flush=True)
+        write_results(out, {"machine": facts, "faults": faults}, records)
     if records:
         print(f"\n{tables.summary(records)}")
     if plot and records:

@@ -59,6 +59,19 @@ def graphed(call: Call, must: bool = True) -> Call:
     return lambda: captured.graph.replay() if captured.graph else call()
 
 
+def launches(call: Call) -> list[tuple[str, float]]:
+    """The GPU's kernels in one call, in order: each one's short name, and its seconds."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    kernels = sorted((x for x in profile.events() or () if x.device_time_total), key=lambda x: x.time_range.start)
+    return [
+        (re.sub(r"^void |\(anonymous namespace\)::|\w+::|\(.*", "", x.name)[:60], x.device_time_total / 1e6)
+        for x in kernels
+        if x.device_type.name == "CUDA"
+    ]
+
+
 def peak_bytes(call: Call, device: str) -> int:
     """The most memory that the call holds at once, its results and any scratch included."""
     if device == "cuda":

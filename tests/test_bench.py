@@ -12,7 +12,7 @@ import pytest
 from bench import accuracy
 from bench.gpu_check.steps import Step, run
 from bench.machine import Ceilings
-from bench.operators import cases, plots, rivals, suite, sweeps, tables
+from bench.operators import cases, plots, rivals, side_by_side, suite, sweeps, tables
 from cvae_fast import profiling
 from tests.emulation import ROOT
 
@@ -70,7 +70,18 @@ def test_shapes_read_back_as_they_print():
 
 
 def test_an_instruction_set_is_a_limit_for_the_rivals_too(tmp_path):
-    point = "--shape", "1,2,1,1", "--operator", "acyclicity", "--device", "cpu", "--no-compile", "--warm", "1/1"
+    point = (
+        "--shape",
+        "1,2,1,1",
+        "--operator",
+        "acyclicity",
+        "--device",
+        "cpu",
+        "--no-compile",
+        "--rounds",
+        2,
+        "--no-plot",
+    )
     facts = python("bench", "--isa", "baseline", *point, "--out", tmp_path / "results.json")
     assert "instruction set: baseline, torch instruction set: DEFAULT" in facts
 
@@ -96,3 +107,11 @@ def test_ranges_appear_in_the_profile(tmp_path, tool, workload, ranges):
     recorded = (tmp_path / "profile.json").read_text() if tool == "torch" else summary
     for name in ranges:
         assert re.search(f'[":]{name}', recorded)
+
+
+def test_points_that_are_prepared_side_by_side_are_all_timed_and_one_may_fail():
+    points, faults = cases.points("acyclicity", "0,2,1,1", "0,0,1,1", "0,3,1,1"), {}
+    records = [*side_by_side.measure(points, 2, "cpu", 1, False, 2, faults)]
+    assert sorted(record["point"] for record in records) == ["acyclicity n=2", "acyclicity n=3"]
+    assert all(tables.speed_up(record) > 0 < record["both"]["floor"] for record in records)
+    assert [*faults] == ["acyclicity n=0"]

@@ -3,9 +3,9 @@
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +15,20 @@ from bench.machine import ceilings
 from bench.operators import cases, rivals, sweeps
 from bench.operators.cases import STRUCTURAL, Point
 from bench.operators.rivals import Function
-from bench.timing import Call, graphed, in_turn, peak_bytes
+from bench.operators.tables import Record
+from bench.timing import Call, graphed, in_turn, launches, peak_bytes
 from cvae_fast.ops import backends
 from cvae_fast.ops.problem import OPERATORS, describe
 
 PASSES = ("forward", "both")
 OURS = ("auto", "cpu", "triton", "cuda")
 _CACHE_BYTES = 16 << 20
+_BURST = {"cpu": 0.012, "cuda": 0.003}  # seconds; a replayed graph's time hardly varies
+
+
+class Prepared(NamedTuple):
+    calls: dict[str, dict[str, Call]]  # for each contender, its passes
+    peak_bytes: dict[str, int]
 
 
 class _Empty(torch.autograd.Function):
@@ -43,24 +50,31 @@ def passes(function: Function, inputs: Sequence[Tensor], leaves: Sequence[Tensor
     return {"forward": lambda: function(*inputs), "both": lambda: torch.autograd.grad(function(*inputs), leaves, grads)}
 
 
-def _fastest(functions: dict[str, Function], inputs: Sequence[Tensor]) -> Function:
-    calls = {name: passes(function, inputs)["both"] for name, function in functions.items()}
-    times = in_turn(calls, inputs[0].device.type, rounds=3, burst=0.005)
+def _fastest(functions: dict[str, Function], inputs: Sequence[Tensor], alone: AbstractContextManager[Any]) -> Function:
+    calls, device = (
+        {name: passes(function, inputs)["both"] for name, function in functions.items()},
+        inputs[0].device.type,
+    )
+    if device == "cuda":
+        calls = {name: graphed(call, must=False) for name, call in calls.items()}
+    with alone:
+        times = in_turn(calls, device, rounds=3, burst=_BURST[device] / 2)
     return functions[min(times, key=lambda name: times[name].median)]
 
 
-def _eager_stages(point: Point, inputs: Sequence[Tensor]) -> dict[str, Function]:
+def _eager_stages(point: Point, inputs: Sequence[Tensor], alone: AbstractContextManager[Any]) -> dict[str, Function]:
     """The fastest formulation of each stage, at this shape."""
     if point.operator == STRUCTURAL:
-        return {"sweep": _fastest(sweeps.sweeps(cases.parents_for(point.shape.n), cases.fixed_for(inputs[0])), inputs)}
+        forms = sweeps.sweeps(cases.parents_for(point.shape.n), cases.fixed_for(inputs[0]))
+        return {"sweep": _fastest(forms, inputs, alone)}
     operator, identity = OPERATORS[point.operator], torch.eye(point.shape.n, device=inputs[0].device)
     stages = {}
     if operator.solve:
-        stages["solve"] = _fastest(rivals.solves(identity), inputs[:2])
+        stages["solve"] = _fastest(rivals.solves(identity), inputs[:2], alone)
     if operator.mix:
-        stages["mix"] = _fastest(rivals.mixes(inputs[2]), inputs)
+        stages["mix"] = _fastest(rivals.mixes(inputs[2]), inputs, alone)
     if operator.acyclicity:
-        stages["acyclicity"] = _fastest(rivals.acyclicities(identity), inputs[:1])
+        stages["acyclicity"] = _fastest(rivals.acyclicities(identity), inputs[:1], alone)
     return stages
 
 
@@ -85,7 +99,7 @@ def _check_rival(found: Sequence[Tensor], expected: Sequence[Tensor], point: Poi
 
 
 @contextmanager
-def _noting(faults: dict[str, str], what: str) -> Iterator[None]:
+def noting(faults: dict[str, str], what: str) -> Iterator[None]:
     try:
         yield
     except Exception:
@@ -94,10 +108,10 @@ def _noting(faults: dict[str, str], what: str) -> Iterator[None]:
 
 
 def _contenders(
-    point: Point, inputs: list[Tensor], compiling: bool, faults: dict[str, str]
+    point: Point, inputs: list[Tensor], stages: dict[str, Function], compiling: bool, faults: dict[str, str]
 ) -> dict[str, dict[str, Call]]:
     """Those that give the right numbers."""
-    stages, calls = _eager_stages(point, inputs), {}
+    calls = {}
     functions = {name: cases.timed_function(point.operator, inputs, name) for name in _our_backends(point, inputs)}
     contenders: dict[str, Function] = {**functions, "eager": _joined(stages)}
     if compiling:
@@ -105,7 +119,7 @@ def _contenders(
         contenders["compiled"] = torch.compile(contenders["eager"], dynamic=False)
     expected = accuracy.outputs_and_gradients(cases.function(point.operator), accuracy.in_float64(inputs))
     for name, function in contenders.items():
-        with _noting(faults, f"{point}, {name}"):
+        with noting(faults, f"{point}, {name}"):
             found = accuracy.outputs_and_gradients(function, inputs)
             if name in OURS:
                 accuracy.assert_close(found, expected, inputs[0].dtype)
@@ -114,7 +128,7 @@ def _contenders(
             calls[name] = passes(function, inputs)
     outputs = expected[: -len(inputs)]
     if "mix" in stages and point.shape.G is None and point.shape.n <= 64:
-        with _noting(faults, f"{point}, authors"):
+        with noting(faults, f"{point}, authors"):
             modules = rivals.PerConcept(*inputs[2:]).to(inputs[0].device)
             function = _joined(stages | {"mix": modules})
             _check_rival(accuracy.as_tuple(function(*inputs)), outputs, point)
@@ -133,32 +147,47 @@ def _replayed(calls: dict[str, dict[str, Call]]) -> dict[str, dict[str, Call]]:
 
 def measure(
     point: Point, device: str, threads: int, compiling: bool, rounds: int, faults: dict[str, str]
-) -> dict[str, Any] | None:
-    """Whatever fails is added to `faults`, and the rest goes on. With no `rounds` it only checks."""
-    with _noting(faults, str(point)):
-        torch.set_num_threads(threads := threads if point.all_threads else 1)
-        inputs = cases.arguments(point.operator, point.shape, getattr(torch, point.dtype), device)
-        calls = _contenders(point, inputs, compiling, faults)
-        if rounds and {"auto", "eager"} <= calls.keys():
-            return _timed(point, calls, device, threads, rounds)
+) -> Record | None:
+    """Whatever fails is added to `faults`, and the rest goes on."""
+    torch.set_num_threads(threads := threads if point.all_threads else 1)
+    with noting(faults, str(point)):
+        if prepared := prepare(point, device, compiling, faults, nullcontext()):
+            return with_floors(timed(point, prepared, device, rounds), point, device, threads)
     return None
 
 
-def _timed(point: Point, calls: dict[str, dict[str, Call]], device: str, threads: int, rounds: int) -> dict[str, Any]:
-    memory = {name: peak_bytes(calls[name]["both"], device) for name in calls.keys() - {"empty"}}
-    calls = _replayed(calls) if device == "cuda" else calls
-    record: dict[str, Any] = {"point": str(point), "operator": point.operator, "batch": point.shape.B, "bytes": memory}
-    for count, which in enumerate(PASSES, 1):
-        times = in_turn({name: each[which] for name, each in calls.items()}, device, rounds)
-        flops, traffic = sum(cases.flops(point)[:count]), sum(cases.traffic(point)[:count])
-        peak = ceilings(device, threads, traffic < _CACHE_BYTES)
+def prepare(
+    point: Point, device: str, compiling: bool, faults: dict[str, str], alone: AbstractContextManager[Any]
+) -> Prepared | None:
+    """The little timing that this needs is done within `alone`."""
+    with noting(faults, str(point)):
+        inputs = cases.arguments(point.operator, point.shape, getattr(torch, point.dtype), device)
+        calls = _contenders(point, inputs, _eager_stages(point, inputs, alone), compiling, faults)
+        if {"auto", "eager"} <= calls.keys():
+            memory = {name: peak_bytes(calls[name]["both"], device) for name in calls.keys() - {"empty"}}
+            return Prepared(_replayed(calls) if device == "cuda" else calls, memory)
+    return None
+
+
+def timed(point: Point, prepared: Prepared, device: str, rounds: int) -> Record:
+    calls, memory = prepared
+    record: Record = {"point": str(point), "operator": point.operator, "batch": point.shape.B, "bytes": memory}
+    for which in PASSES:
+        times = in_turn({name: each[which] for name, each in calls.items()}, device, rounds, _BURST[device])
         others = [name for name in times if name.split(",")[0] not in (*OURS, "empty")]
         record[which] = {
             "times": {name: list(time) for name, time in times.items()},
             "rival": min(others, key=lambda name: times[name].median),
-            "floor": max(times["empty"].median, flops / peak.flops, traffic / peak.bandwidth),
-            "flops": flops,
-            "traffic": traffic,
-            "ceilings": list(peak),
         }
+    if device == "cuda":
+        record["launches"] = launches(calls["auto"]["both"])
+    return record
+
+
+def with_floors(record: Record, point: Point, device: str, threads: int) -> Record:
+    for count, which in enumerate(PASSES, 1):
+        flops, traffic = sum(cases.flops(point)[:count]), sum(cases.traffic(point)[:count])
+        peak = ceilings(device, threads, traffic < _CACHE_BYTES)
+        floor = max(record[which]["times"]["empty"][0], flops / peak.flops, traffic / peak.bandwidth)
+        record[which] |= {"floor": floor, "flops": flops, "traffic": traffic, "ceilings": list(peak)}
     return record

@@ -1,0 +1,58 @@
+"""On a GPU, compiling takes far longer than timing. So many points are prepared at once, each in a process of its own,
+and then timed one by one. A bad access spoils only its own point."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import suppress
+from multiprocessing import get_context
+from multiprocessing.synchronize import Barrier, Lock
+from threading import BrokenBarrierError
+from typing import Any
+
+from bench.machine import ceilings
+from bench.operators import suite
+from bench.operators.cases import Point
+from bench.operators.tables import Record
+
+_PATIENCE = 150  # seconds, after which the others are timed while a slow compilation goes on
+_shared: dict[str, Any] = {}
+
+
+def measure(
+    points: Sequence[Point],
+    at_once: int,
+    device: str,
+    threads: int,
+    compiling: bool,
+    rounds: int,
+    faults: dict[str, str],
+) -> Iterator[Record]:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the processes already fill the cores
+    context = get_context("forkserver")
+    context.set_forkserver_preload([__name__, *(["torch._inductor.compile_fx"] if compiling else [])])
+    for fits_in_cache in (False, True):  # while the GPU is idle
+        ceilings(device, threads, fits_in_cache)
+    for first in range(0, len(points), at_once):
+        own = points[first : first + at_once]
+        with ProcessPoolExecutor(len(own), context, _share, (context.Lock(), context.Barrier(len(own)))) as pool:
+            jobs = {pool.submit(_measure, point, device, compiling, rounds): point for point in own}
+            for job in as_completed(jobs):
+                record, found = job.result()
+                faults |= found
+                if record:
+                    yield suite.with_floors(record, jobs[job], device, threads)
+
+
+def _share(lock: Lock, barrier: Barrier) -> None:
+    _shared.update(lock=lock, barrier=barrier)
+
+
+def _measure(point: Point, device: str, compiling: bool, rounds: int) -> tuple[Record | None, dict[str, str]]:
+    faults = dict[str, str]()
+    prepared = suite.prepare(point, device, compiling, faults, _shared["lock"])
+    with suppress(BrokenBarrierError):
+        _shared["barrier"].wait(_PATIENCE)
+    with _shared["lock"], suite.noting(faults, str(point)):
+        return prepared and suite.timed(point, prepared, device, rounds), faults
+    return None, faults
