@@ -40,7 +40,7 @@ def workload(device: torch.device) -> tuple[CausalVAE, Batches]:
 
 def ours(model: CausalVAE, batches: Batches) -> Call:
     recipe = model.recipe(0)
-    _, step = prepare_step(recipe, Optimisers(recipe, model.device, distributed=False), batches)
+    _, step = prepare_step(recipe, Optimisers(recipe, model.device, distributed=False), batches, branching=True)
     return lambda: step(*batches.draw(0, 0.7))
 
 

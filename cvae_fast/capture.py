@@ -2,21 +2,30 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from cvae_fast.branching import LANES, Branching
 from cvae_fast.profiling import span
 
 
 class Captured:
     """Runs `function` as it is `warm_up` times, for the libraries and the optimiser to set themselves up. Then it
-    records it, and replays that. One that cannot be recorded goes on as it is, with a warning."""
+    records it, and replays that. One that cannot be recorded goes on as it is, with a warning. With
+    `branching`, its independent operators run side by side."""
 
     def __init__(
-        self, function: Callable[..., Tensor], warm_up: int = 3, stream: torch.cuda.Stream | None = None
+        self,
+        function: Callable[..., Tensor],
+        warm_up: int = 3,
+        stream: torch.cuda.Stream | None = None,
+        branching: bool = False,
     ) -> None:
         self._function, self._calls_left, self._stream = function, warm_up, stream or torch.cuda.Stream()
+        lanes = [torch.cuda.Stream() for _ in range(LANES * branching)]
+        self._recorded = partial(_branched, function, lanes) if branching else function
         self.graph: torch.cuda.CUDAGraph | None = None
         self.obstacle: str | None = None
 
@@ -46,7 +55,7 @@ class Captured:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                result = self._function(*inputs)
+                result = self._recorded(*inputs)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         if waits := [x for x in caught if "called a synchronizing" in str(x.message)]:
@@ -59,7 +68,7 @@ class Captured:
             # The outer context puts the caller's stream back, which a failed recording does not. Other threads, such
             # as NCCL's watchdog or a loader's, may go on using CUDA.
             with torch.cuda.stream(self._stream), torch.cuda.graph(graph, None, self._stream, "thread_local"):
-                self._result = self._function(*self._inputs)
+                self._result = self._recorded(*self._inputs)
         except RuntimeError as error:  # nothing that was recorded has run
             self._give_up(str(error.__context__ or error).splitlines()[0])
         else:
@@ -68,3 +77,8 @@ class Captured:
     def _give_up(self, obstacle: str) -> None:
         self.obstacle = obstacle
         warnings.warn(f"going on more slowly, without a CUDA graph: {obstacle}", stacklevel=2)
+
+
+def _branched(function: Callable[..., Tensor], lanes: list[torch.cuda.Stream], *inputs: Tensor) -> Tensor:
+    with Branching(lanes):
+        return function(*inputs)

@@ -31,7 +31,7 @@ POINTS = [
     ),
     *cases.points("masked_mix", "33,3,20,70,shared", "3,3,3,70 bf16", "16,4,16,32 fp16", "512,16,16,32"),
     *cases.points("masked_mix", "1024,64,16,32", "1024,64,16,32 bf16"),
-    *cases.points("causal_solve", "3,33,2,1", "2,65,1,1,G=2"),
+    *cases.points("causal_solve", "3,33,2,1", "2,65,1,1,G=2", "2,512,1,1"),
     *cases.points("acyclicity", "0,65,1,1", "0,65,1,1,G=64"),
     *cases.points(cases.STRUCTURAL, "64,4,1,48", "64,4,40,32 bf16"),
 ]
@@ -66,7 +66,10 @@ def run_point(point):
 
 def run_adam(precision):
     step = wide.AdamStep.at(torch.ones(()), 1e-3, (0.9, 0.999), 1e-8)
-    wide.adam(*torch.zeros(3, 900, 1024), torch.zeros(900, 64), torch.zeros(64, 1024), step, precision)
+    weights, grads, inputs = torch.zeros(3, 900, 1024), torch.zeros(900, 64), torch.zeros(64, 1024)
+    wide.add_forward(weights[0], inputs.T.contiguous(), grads, precision)
+    wide.input_gradient(weights[0], grads, precision)
+    wide.adam(*weights, grads, inputs, step, precision)
 
 
 def main(architecture, points):

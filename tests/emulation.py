@@ -43,6 +43,7 @@ def pretend_cpu_is_gpu(monkeypatch, multiprocessors=1, capability=90, shared_byt
     cuda = SimpleNamespace(
         is_available=lambda: True,
         device=lambda index: nullcontext(),
+        device_of=nullcontext,
         current_stream=lambda index: SimpleNamespace(cuda_stream=STREAM),
         current_device=lambda: 0,
         get_arch_list=lambda: ["sm_75", "sm_90", "compute_120"],

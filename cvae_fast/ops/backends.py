@@ -111,8 +111,15 @@ def runs_triton(device: torch.device) -> bool:
 def triton_adam(weights: Tensor, *others: Any) -> None:
     from cvae_fast_kernels import wide
 
-    with torch.cuda.device(weights.device.index):
+    with torch.cuda.device_of(weights):
         wide.adam(weights, *others)
+
+
+def triton_product(left: Tensor, right: Tensor) -> Tensor:
+    from cvae_fast_kernels import Card, wide
+
+    with torch.cuda.device_of(left):
+        return wide.matrix_product(Card(*_card(left.device)), left, right)
 
 
 def choose(problem: Problem) -> str:
@@ -175,13 +182,17 @@ def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def _card(device: torch.device) -> tuple[int, int]:
+    """Its multiprocessors, and the most shared bytes for one block."""
+    if device.type != GPU:
+        return 4, 48 << 10  # for Triton's interpreter: small problems are then cut up as large ones are
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin
+
+
 def _fields(p: Problem) -> tuple[Any, ...]:
-    card = 4, 48 << 10  # for Triton's interpreter: small problems are then cut up as large ones are
-    if p.device.type == GPU:
-        properties: Any = torch.cuda.get_device_properties(p.device)
-        card = properties.multi_processor_count, properties.shared_memory_per_block_optin
     sizes = p.graphs, p.batch, p.n, p.d, p.hidden, p.d_out
-    return p.solve, p.mix, p.acyclicity, *sizes, p.paired, p.scale, *card, p.keeps_hidden
+    return p.solve, p.mix, p.acyclicity, *sizes, p.paired, p.scale, *_card(p.device), p.keeps_hidden
 
 
 def _native(module: Any, problem: Problem) -> Any:

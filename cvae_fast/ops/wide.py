@@ -1,7 +1,7 @@
 """The three passes over a linear layer `[rows,columns]` whose weights dwarf its batch.
 
-Batches have their samples along the second axis. Float32 on the CPU runs in our kernels. Otherwise torch
-does it a block of rows at a time, so that neither a whole gradient nor a whole 16-bit copy ever exists.
+Batches have their samples along the second axis. Float32 weights go to our kernels, except for 16-bit products on the
+CPU. Otherwise torch does it a block of rows at a time, so that no whole gradient or 16-bit copy ever exists.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cvae_fast.ops.backends import cpu_module, runs_triton, triton_adam
+from cvae_fast.ops.backends import cpu_module, runs_triton, triton_adam, triton_product
+
+# Registered, so that cvae_fast/branching.py sees them.
+_library = torch.library.Library("cvae_fast", "FRAGMENT")
+_library.define("wide_product(Tensor left, Tensor right) -> Tensor")
+_library.impl("wide_product", triton_product, "CompositeExplicitAutograd")
+_library.define(
+    "wide_adam(Tensor(a!) weights, Tensor(b!) mean, Tensor(c!) square, Tensor grads, Tensor inputs, float[] rates,"
+    " Tensor step_size, Tensor eps) -> ()"
+)
+_library.impl("wide_adam", triton_adam, "CompositeExplicitAutograd")
 
 
 class AdamStep(NamedTuple):
@@ -47,12 +57,17 @@ def add_forward(weights: Tensor, inputs: Tensor, out: Tensor, precision: torch.d
         cpu_module().wide_forward(weights, inputs, out, torch.get_num_threads())
         return
     inputs = inputs.to(precision)
+    if _triton_takes(weights):
+        out += torch.ops.cvae_fast.wide_product(weights, inputs)
+        return
     for block, part in _blocks(weights, out):
         part += block.to(precision) @ inputs
 
 
 def input_gradient(weights: Tensor, grads: Tensor, precision: torch.dtype) -> Tensor:
     """weightsᵀ @ grads `[rows,B]`."""
+    if _triton_takes(weights):
+        return torch.ops.cvae_fast.wide_product(weights.T, grads.to(precision))
     out = weights.new_zeros(weights.shape[1], grads.shape[1])
     if _kernels_take(precision, weights, grads):
         cpu_module().wide_backward(weights, grads, out, torch.get_num_threads())
@@ -66,9 +81,9 @@ def adam(
     weights: Tensor, mean: Tensor, square: Tensor, grads: Tensor, inputs: Tensor, step: AdamStep, precision: torch.dtype
 ) -> None:
     """Updates in place with the gradient grads `[rows,B]` @ inputs `[B,columns]`."""
-    if runs_triton(weights.device) and _are_plain(weights, mean, square):
+    if _triton_takes(weights, mean, square):
         thin = (x.to(precision).contiguous() for x in (grads, inputs))
-        triton_adam(weights, mean, square, *thin, step[:2], step.step_size, step.eps)
+        torch.ops.cvae_fast.wide_adam(weights, mean, square, *thin, step[:2], step.step_size, step.eps)
         return torch.autograd.graph.increment_version(weights)
     if _kernels_take(precision, weights, mean, square, grads, inputs):
         cpu_module().wide_adam(
@@ -90,6 +105,10 @@ def adam(
 
 def _are_plain(*tensors: Tensor) -> bool:
     return all(x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
+
+
+def _triton_takes(*tensors: Tensor) -> bool:
+    return runs_triton(tensors[0].device) and _are_plain(*tensors)
 
 
 def _kernels_take(precision: torch.dtype, *tensors: Tensor) -> bool:

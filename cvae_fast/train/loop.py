@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cvae_fast.branching import can_branch
 from cvae_fast.data.dataset import Data
 from cvae_fast.errors import TrainingError
 from cvae_fast.files import CHECKPOINT, LOSSES
@@ -102,7 +103,7 @@ class Trainer:
             restore(self._tensors, model, optimisers, stopping)
             done, self._tensors = self._resumed.step, {}
         batches = Batches(self._data.train, rows, recipe, self._schedule.seed, model.device, rank, world)
-        step, run_step = prepare_step(recipe, optimisers, batches, world > 1)
+        step, run_step = prepare_step(recipe, optimisers, batches, world > 1, can_branch(model))
         offset = self._journal.count - done
         while done < steps and not stopping.is_due(done):
             model.train()

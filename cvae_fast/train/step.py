@@ -58,7 +58,7 @@ class _Objective(nn.Module):
 
 
 def prepare_step(
-    recipe: Recipe, optimisers: Optimisers, batches: Batches, distributed: bool = False
+    recipe: Recipe, optimisers: Optimisers, batches: Batches, distributed: bool = False, branching: bool = False
 ) -> tuple[Step, Callable[..., Tensor]]:
     """The step, and the fastest way to call it on what `batches.draw` gives."""
     if batches.device.type != "cuda":
@@ -68,4 +68,7 @@ def prepare_step(
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # DistributedDataParallel adds up gradients on the stream that it was made on
         step = Step(recipe, optimisers, torch.cuda.is_bf16_supported(including_emulation=False), distributed)
-    return step, Captured(lambda *drawn: step(*batches.gathered(*drawn)), _WARM_UP[distributed], stream)
+    # DistributedDataParallel orders its own streams after only the one that it knows.
+    return step, Captured(
+        lambda *drawn: step(*batches.gathered(*drawn)), _WARM_UP[distributed], stream, branching and not distributed
+    )

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from cvae_fast_kernels import acyclicity, mix, solve, sweep, wide
-from cvae_fast_kernels.common import Sizes
+from cvae_fast_kernels.common import Card, Sizes
 from cvae_fast_kernels.products import along_concepts, outer_parts, outer_sums
 from cvae_fast_kernels.sums import sum_parts, sum_with_term
 
-__all__ = ["Sizes", "backward", "forward", "sweep", "wide"]
+__all__ = ["Card", "Sizes", "backward", "forward", "sweep", "wide"]
 
 
 def _saved(p: Sizes, saved: Any, like: Any) -> tuple[Any, Any]:

@@ -13,6 +13,7 @@ from cvae_fast_kernels.common import Sizes, load_tile, matrix_tile, product, spl
 from cvae_fast_kernels.sums import sum_parts
 
 _CEILING = tl.constexpr(2.0**127)
+_DEPTH = 32
 _ON_CHIP = 32  # above this n, the powers and their split operands would spill
 
 
@@ -74,15 +75,22 @@ def _squares(A: tl.tensor, out: tl.tensor, scale: float, N: tl.constexpr, TILE: 
 
 
 @triton.jit
-def _compose(a: tl.tensor, b: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
-    """I + out = (I + a)(I + b)."""
+def _compose(
+    power: tl.tensor, first: tl.tensor, first_out: tl.tensor, second: tl.tensor, second_out: tl.tensor,
+    N: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """I + out = (I + power)(I + other), for one other matrix or, along the grid's second axis, for two."""
     graph, i, j = _tile_indices(N, TILE)
+    other, out = first, first_out
+    if tl.program_id(1) == 1:
+        other, out = second, second_out
     rows = graph * N * N + i * N
     total = tl.zeros((TILE, TILE), tl.float32)
-    for first in range(0, N, 32):
-        k = first + tl.arange(0, 32).to(tl.int64)
-        total += product(load_tile(a, rows, i < N, k, k < N), load_tile(b, graph * N * N + k * N, k < N, j, j < N))
-    total += load_tile(a, rows, i < N, j, j < N) + load_tile(b, rows, i < N, j, j < N)
+    for start in range(0, N, DEPTH):
+        k = start + tl.arange(0, DEPTH).to(tl.int64)
+        right = load_tile(other, graph * N * N + k * N, k < N, j, j < N)
+        total += product(load_tile(power, rows, i < N, k, k < N), right)
+    total += load_tile(power, rows, i < N, j, j < N) + load_tile(other, rows, i < N, j, j < N)
     store_tile(out, rows, i < N, j, j < N, _saturated(total))
 
 
@@ -114,17 +122,21 @@ def forward(p: Sizes, A: Tensor, h: Tensor, slope: Tensor) -> None:
         tile = matrix_tile(_ON_CHIP)
     tiles = triton.cdiv(p.n, tile["TILE"]) ** 2
 
-    def compose(a: Tensor, b: Tensor) -> Tensor:
-        out = torch.empty_like(a)
-        _compose[(p.graphs * tiles,)](a, b, out, p.n, **tile)
-        return out
+    def compose(power: Tensor, *others: Tensor) -> list[Tensor]:
+        outs = [*map(torch.empty_like, others)]
+        pairs = others[0], outs[0], others[-1], outs[-1]
+        _compose[(p.graphs * tiles, len(others))](power, *pairs, p.n, DEPTH=_DEPTH, **tile)
+        return outs
 
-    base = excess = torch.empty_like(A, dtype=torch.float32)
-    _squares[(p.graphs * tiles,)](A, base, scale, p.n, **tile)
-    for bit in f"{p.n - 1:b}"[1:]:
-        excess = compose(excess, excess)
-        if bit == "1":
-            excess = compose(excess, base)
-    traces = base.new_empty((p.graphs, tiles, 1))
+    power, excess = torch.empty_like(A, dtype=torch.float32), None
+    _squares[(p.graphs * tiles,)](A, power, scale, p.n, **tile)
+    # From the exponent's lowest bit, so that each squaring shares its launch with a product.
+    for bit in f"{p.n - 1:b}"[:0:-1]:
+        if bit == "1" and excess is not None:
+            power, excess = compose(power, power, excess)
+        else:
+            excess, (power,) = power if bit == "1" else excess, compose(power, power)
+    (excess,) = [power] if excess is None else compose(power, excess)
+    traces = power.new_empty((p.graphs, tiles, 1))
     _finish[(p.graphs * tiles,)](A, excess, traces, slope, slope.stride(0), scale, p.n, **tile)
     sum_parts((traces, h))

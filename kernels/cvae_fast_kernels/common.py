@@ -12,6 +12,11 @@ ALL_REGISTERS = {"maxnreg": 255}
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # the most for one program
+
+
 class Sizes(NamedTuple):
     solve: bool
     mix: bool
@@ -25,7 +30,7 @@ class Sizes(NamedTuple):
     paired: bool
     scale: float
     multiprocessors: int
-    shared_bytes: int  # the most for one program
+    shared_bytes: int
     keeps_hidden: bool
 
 
@@ -35,7 +40,7 @@ def matrix_tile(n: int) -> dict[str, int]:
     return {"TILE": tile, "num_warps": 8 if tile == ON_CHIP else 4, "num_stages": 2, **ALL_REGISTERS}
 
 
-def parts_for(p: Sizes, tiles: int, programs: int) -> int:
+def parts_for(p: Sizes | Card, tiles: int, programs: int) -> int:
     """How many parts of a sum over `tiles` fill the GPU, when `programs` programs work on each part."""
     return max(1, min(tiles, 2 * p.multiprocessors // max(1, programs)))
 

@@ -7,7 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cvae_fast_kernels.common import ALL_REGISTERS, Sizes, add_product, elu, load_tile, parts_for, split, store_tile
+from cvae_fast_kernels.common import (
+    ALL_REGISTERS,
+    Card,
+    Sizes,
+    add_product,
+    elu,
+    load_tile,
+    parts_for,
+    split,
+    store_tile,
+)
 
 _DEPTH = 32  # of the sum, in one step
 _MASK_BLOCK = 1024
@@ -53,10 +63,10 @@ def _product(
     store_tile(out + graph * out_graph + part * rows * columns, i * columns, i < rows, j, j < columns, total)
 
 
-def _tile(p: Sizes, rows: int, columns: int, like: Tensor) -> tuple[dict[str, Any], int]:
+def _tile(p: Sizes | Card, graphs: int, rows: int, columns: int, like: Tensor) -> tuple[dict[str, Any], int]:
     """The largest that still gives half the multiprocessors a program, and the number of those."""
     for side in (128, 64, 32)[p.shared_bytes < 128 << 10 :]:
-        programs = p.graphs * triton.cdiv(rows, side) * triton.cdiv(columns, side)
+        programs = graphs * triton.cdiv(rows, side) * triton.cdiv(columns, side)
         if 2 * programs > 0.9 * p.multiprocessors and 2 * min(rows, columns) > side:
             break
     depth = 16 if side == 128 and like.dtype == torch.float32 else _DEPTH  # whose operands are split in two
@@ -65,21 +75,27 @@ def _tile(p: Sizes, rows: int, columns: int, like: Tensor) -> tuple[dict[str, An
 
 
 def multiply(
-    p: Sizes, left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+    p: Sizes | Card, left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """`[G,rows,depth]` @ `[G,depth,columns]`, at the precision of `like`. Without `out`, it returns parts
     `[G,count,rows·columns]` of the sum, so that a long one is shared out."""
-    (_, rows, depth), columns = left.shape, right.shape[2]
-    tile, programs = _tile(p, rows, columns, like)
+    (graphs, rows, depth), columns = left.shape, right.shape[2]
+    tile, programs = _tile(p, graphs, rows, columns, like)
     steps, parts = triton.cdiv(depth, tile["DEPTH"]), 1
     if out is None:
         # The steps are fixed at compile time, which lets their loads overlap. Powers of two keep the variants few.
         each = triton.next_power_of_2(max(1, triton.cdiv(steps, parts_for(p, steps, programs))))
         steps, parts = each, max(1, triton.cdiv(steps, each))
-        out = left.new_empty((p.graphs, parts, rows * columns), dtype=torch.float32)
+        out = left.new_empty((graphs, parts, rows * columns), dtype=torch.float32)
     sizes, strides = (rows, columns, depth, parts), (*left.stride(), *right.stride(), out.stride(0))
     _product[(programs * parts,)](left, right, bias, out, like, *sizes, *strides, steps, **tile)
     return out
+
+
+def matrix_product(card: Card, left: Tensor, right: Tensor) -> Tensor:
+    """In float32, at the precision of `right`."""
+    parts = multiply(card, left[None], right[None], right)[0]
+    return (parts.sum(0) if len(parts) > 1 else parts[0]).view(len(left), right.shape[1])
 
 
 def masked(p: Sizes, A: Tensor, w1: Tensor) -> Tensor:

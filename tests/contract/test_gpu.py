@@ -76,6 +76,17 @@ def test_adam_in_one_pass_is_torchs(target, precision):
     accuracy.assert_close([weights, moments[1]], [expected, adam.state[expected]["exp_avg_sq"]], torch.float32)
 
 
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(37, 700), (700, 37)], ids=str)
+def test_a_wide_layers_products(target, shape, precision):
+    if target.backend != "triton":
+        pytest.skip("about the Triton kernels")
+    weights, batch = (torch.randn(x, generator=torch.Generator().manual_seed(0)) for x in (shape, (700, 21)))
+    for left in (weights.to(target.device), weights.to(target.device).T):
+        right = batch[: left.shape[1]].to(target.device, precision)
+        accuracy.assert_close([backends.triton_product(left, right)], [left.double() @ right.double()], precision)
+
+
 def test_a_side_stream_is_used(on_gpu, name):
     inputs, others = on_gpu.arguments(name, PAPER), on_gpu.arguments(name, PAPER, seed=5)
     expected = accuracy.outputs_and_gradients(on_gpu.operator(name), others)

@@ -151,3 +151,14 @@ def test_weights_that_are_cast_together_get_autocasts_gradients():
             loss = network(IMAGES[:8] / 255).float().square().sum()
         results.append(torch.autograd.grad(loss, weights))
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", [{}, {"networks": "natural"}, {"method": "causalvae-paper"}], ids=str)
+def test_a_step_gives_the_same_bits_when_it_branches(monkeypatch, options):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    data, states = cf.load_data(IMAGES, VALUES), []
+    for branches in (False, True):
+        monkeypatch.setattr("cvae_fast.train.loop.can_branch", lambda _, branches=branches: branches)
+        states.append(cf.fit(data, graph=[("cause", "effect")], steps=40, device="cuda", **options).state_dict())
+    torch.testing.assert_close(*states, atol=0, rtol=0, equal_nan=True)

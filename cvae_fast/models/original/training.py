@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cvae_fast.branching import can_branch
 from cvae_fast.capture import Captured
 from cvae_fast.descent import fused_adam
 from cvae_fast.models.original.network import CausalVAE
@@ -109,7 +110,7 @@ class Trainer:
         layouts = x.shape, x.dtype, label.shape, label.dtype
         with torch.cuda.device(x.device):
             if layouts not in self._captured and len(self._captured) < _MOST_GRAPHS:
-                self._captured[layouts] = Captured(self._step)
+                self._captured[layouts] = Captured(self._step, branching=can_branch(self.model))
             return self._captured.get(layouts, self._step)(x, label).clone()
 
     def _what_a_graph_fixes(self) -> object:
