@@ -27,7 +27,6 @@ def main(
     compile: Annotated[bool, Option(help="Include torch.compile, which takes some seconds a point.")] = True,
     out: Annotated[Path | None, Option(help="The results file.")] = None,
     rounds: Annotated[int, Option(min=2, help="Of timing.")] = 9,
-    at_once: Annotated[int, Option(min=1, help="On a GPU: points that compile side by side, in 2 GB each.")] = 1,
     plot: Annotated[bool, Option(help="Draw two plots beside the results file.")] = True,
     compare: Annotated[
         Path | None, Option(exists=True, help="An earlier results file; regressions fail the run.")
@@ -53,8 +52,8 @@ def main(
     out.parent.mkdir(parents=True, exist_ok=True)
     print(", ".join(f"{name}: {value}" for name, value in facts.items()), tables.HEADER, sep="\n\n")
     points, faults = [point for point in points if point.operator in (operator or NAMES)], dict[str, str]()
-    if device == "cuda" and at_once > 1:
-        measured = side_by_side.measure(points, at_once, device, threads, compile, rounds, faults)
+    if device == "cuda" and len(points) > 1:
+        measured = side_by_side.measure(points, side_by_side.room(), device, threads, compile, rounds, faults)
     else:
         measured = filter(None, (suite.measure(point, device, threads, compile, rounds, faults) for point in points))
     order = [*map(str, points)]

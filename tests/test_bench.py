@@ -27,7 +27,7 @@ def test_the_gpu_checks_rehearsal_and_its_results(tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["machine"]["results"]["torch"]
     assert "#### pendulum: passed" in (tmp_path / "output.log").read_text()
-    records = results["operators causal_block"]["results"]["records"]
+    records = results["operators"]["results"]["records"]
     assert {"auto", "eager", "authors", "empty"} == set(records[0]["both"]["times"])
     assert all(figure.axes for figure in (plots.speed_ups(records), plots.roofline(records)))
     slower = json.loads(json.dumps(records))

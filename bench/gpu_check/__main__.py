@@ -37,8 +37,7 @@ class Results:
             print(f"#### {step.name}: {outcome.status}\n{outcome.output}", file=log)
         if not outcome.ok:
             self.faults[step.name] = outcome
-        if not (step.may_run_out and outcome.ok):
-            print(f"{step.name}: {outcome.status}, {outcome.seconds} s: {record['last line'][:110]}", flush=True)
+        print(f"{step.name}: {outcome.status}, {outcome.seconds} s: {record['last line'][:110]}", flush=True)
 
 
 def main() -> None:

@@ -12,7 +12,6 @@ _DESCRIBE = (
     "import json, pathlib, sys; from bench.machine import description; "
     "pathlib.Path(sys.argv[2]).write_text(json.dumps(description(sys.argv[1])))"
 )
-_OPERATORS = ("causal_block", "masked_mix", "causal_solve", "acyclicity", "structural_solve")
 
 
 class Group(NamedTuple):
@@ -51,19 +50,9 @@ def stages(device: str, scratch: Path) -> dict[str, list[Group]]:
             environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         return Step(f"{tool or 'contract'} {target}", command, environment, optional=bool(tool))
 
-    def operators(*flags: str) -> list[Group]:
-        """All cores compile first. Each operator then has a process, since a bad access spoils the rest of one."""
-        title = "operators" if "--no-compile" in flags else "compiled"
-        flags += ("--no-plot", "--rounds", "5") if real else ("--no-plot", "--rounds", "2", "--shape", "8,3,2,4")
-        warming = [
-            Step(
-                f"{title}, warm {k}", module("bench", *flags, "--warm", f"{k}/{2 * workers}"), threads, may_run_out=True
-            )
-            for k in range(1, 1 + 2 * workers * real)
-        ]
-        chosen = _OPERATORS if real else _OPERATORS[:1]
-        timings = [timing(f"{title} {name}", "bench", *flags, "--operator", name, "--seconds", 40) for name in chosen]
-        return [Group(70, warming), *(Group(60, [step]) for step in timings)]
+    def operators(title: str, *flags: str) -> Step:
+        brief = "--rounds", "2", "--shape", "8,3,2,4", "--operator", "causal_block"
+        return timing(title, "bench", "--no-plot", *flags, *(() if real else brief))
 
     build = Step("build", [sys.executable, "setup.py", "-q", "egg_info", "build_ext", "--inplace"])
     machine = Step("machine", [sys.executable, "-c", _DESCRIBE, device, str(scratch / "m")], results=scratch / "m")
@@ -84,7 +73,7 @@ def stages(device: str, scratch: Path) -> dict[str, list[Group]]:
             )
         ],
         "ncu": [Group(30, [Step("ncu", ncu, optional=True)])],
-        "compiled": operators(),
+        "compiled": [Group(240, [operators("compiled")])],
     }
     return {
         "setup": [
@@ -92,7 +81,7 @@ def stages(device: str, scratch: Path) -> dict[str, list[Group]]:
             Group(25, [machine, Step("info", module("cvae_fast", "info"))]),
         ],
         "checks": [Group(150, checks)],
-        "operators": operators("--no-compile"),
+        "operators": [Group(150, [operators("operators", "--no-compile")])],
         "steps": [
             Group(40, [timing("training step", "bench.training_step", "--rounds", 9 if real else 2)]),
             Group(70, [timing("authors' step", "bench.original")] if real else []),

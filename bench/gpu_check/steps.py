@@ -25,7 +25,6 @@ class Step(NamedTuple):
     environment: dict[str, str] | None = None
     results: Path | None = None  # a JSON file that it writes
     optional: bool = False  # some hosts do not let it start
-    may_run_out: bool = False  # it only saves a later step time
 
 
 class Outcome(NamedTuple):
@@ -72,7 +71,7 @@ def run(step: Step, seconds: float) -> Outcome:
                 status, output = "timed out", _stopped(process)
     if step.optional and status == "failed" and _WILL_NOT_START.search(output):
         status = "did not start"
-    excused = {"did not start": step.optional, "timed out": step.may_run_out}.get(status, False)
+    excused = step.optional and status == "did not start"
     output = output.replace(sys.prefix, "<python>").replace(str(ROOT), ".")
     return Outcome(status, status == "passed" or excused, round(time.monotonic() - started, 1), output)
 

@@ -10,13 +10,24 @@ from multiprocessing.synchronize import Barrier, Lock
 from threading import BrokenBarrierError
 from typing import Any
 
+import torch
+
 from bench.machine import ceilings
 from bench.operators import suite
 from bench.operators.cases import Point
 from bench.operators.tables import Record
 
 _PATIENCE = 150  # seconds, after which the others are timed while a slow compilation goes on
+_BYTES_FOR_A_POINT = 1300 << 20
 _shared: dict[str, Any] = {}
+
+
+def room() -> int:
+    """How many points this machine can hold at once."""
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(
+        1, min(3 * len(os.sched_getaffinity(0)), min(host // 2, torch.cuda.mem_get_info()[0]) // _BYTES_FOR_A_POINT)
+    )
 
 
 def measure(
@@ -53,6 +64,6 @@ def _measure(point: Point, device: str, compiling: bool, rounds: int) -> tuple[R
     prepared = suite.prepare(point, device, compiling, faults, _shared["lock"])
     with suppress(BrokenBarrierError):
         _shared["barrier"].wait(_PATIENCE)
-    with _shared["lock"], suite.noting(faults, str(point)):
-        return prepared and suite.timed(point, prepared, device, rounds), faults
+    with suite.noting(faults, str(point)):
+        return prepared and suite.timed(point, prepared, device, rounds, _shared["lock"]), faults
     return None, faults

@@ -152,7 +152,7 @@ def measure(
     torch.set_num_threads(threads := threads if point.all_threads else 1)
     with noting(faults, str(point)):
         if prepared := prepare(point, device, compiling, faults, nullcontext()):
-            return with_floors(timed(point, prepared, device, rounds), point, device, threads)
+            return with_floors(timed(point, prepared, device, rounds, nullcontext()), point, device, threads)
     return None
 
 
@@ -169,18 +169,21 @@ def prepare(
     return None
 
 
-def timed(point: Point, prepared: Prepared, device: str, rounds: int) -> Record:
+def timed(point: Point, prepared: Prepared, device: str, rounds: int, alone: AbstractContextManager[Any]) -> Record:
     calls, memory = prepared
     record: Record = {"point": str(point), "operator": point.operator, "batch": point.shape.B, "bytes": memory}
     for which in PASSES:
-        times = in_turn({name: each[which] for name, each in calls.items()}, device, rounds, _BURST[device])
+        with alone:
+            times = in_turn({name: each[which] for name, each in calls.items()}, device, rounds, _BURST[device])
         others = [name for name in times if name.split(",")[0] not in (*OURS, "empty")]
         record[which] = {
             "times": {name: list(time) for name, time in times.items()},
             "rival": min(others, key=lambda name: times[name].median),
         }
     if device == "cuda":
-        record["launches"] = launches(calls["auto"]["both"])
+        launches(lambda: None)  # the profiler takes seconds to start
+        with alone:
+            record["launches"] = launches(calls["auto"]["both"])
     return record
 
 

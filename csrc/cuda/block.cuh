@@ -14,8 +14,22 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 // A thread keeps this many samples' sums in registers, to use each weight that it loads this many times.
 constexpr int kSamplesPerThread = 4;
 constexpr int kLoadsInFlight = 8;  // that a thread issues before it uses the first
+constexpr int kSectorBytes = 32;
 
 extern __shared__ float shared_memory[];
+
+// A size that is often divided by. The device has no division, and its stand-in takes longer than most loops' bodies.
+struct Size {
+  int value;
+  std::uint64_t reciprocal;  // exact while the dividend is under 2^24, and its product with the size under 2^40
+
+  Size(Index size = 0) : value(size), reciprocal(size ? ceil_div(Index{1} << 40, size) : 0) {}
+  __host__ __device__ operator int() const { return value; }
+  friend __device__ __forceinline__ int operator/(int at, const Size& size) {
+    return static_cast<unsigned>(at) * size.reciprocal >> 40;
+  }
+  friend __device__ __forceinline__ int operator%(int at, const Size& size) { return at - at / size * size.value; }
+};
 
 // Numbers of one type, read as float32.
 template <Dtype kDtype>
@@ -62,6 +76,15 @@ struct Array {
     }
   }
 
+  // Starts the first `count` numbers on their way to the cache, so that several arrays' reads wait only once.
+  __device__ __forceinline__ void prefetch([[maybe_unused]] int count) const {
+#ifdef __CUDA_ARCH__
+    const int at = threadIdx.x * kSectorBytes;
+    if (data && at < count * (dtype == Dtype::float32 ? 4 : 2))
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(static_cast<char*>(data) + at)));
+#endif
+  }
+
   __device__ __forceinline__ void copy_to(float* to, int size) const {
     read(size, size, [&](int at, float value) { to[at] = value; });
   }
@@ -77,9 +100,11 @@ struct Array {
 // A problem's sizes as the device wants them, and how it is cut up. Offsets into shared memory are in floats.
 struct Layout {
   Problem p;
-  int n, d, hidden, d_out, inputs;  // `inputs` is for each concept
-  int tile;                         // samples that a block holds at once: a multiple of kSamplesPerThread
-  int parts;                        // blocks that share each graph's batch
+  Size n, d, hidden, d_out;
+  Size width, units, outputs;  // of all the concepts: n times each of the last three
+  int inputs;                  // for each concept
+  Size tile;                   // samples that a block holds at once: a multiple of kSamplesPerThread
+  int parts;                   // blocks that share each graph's batch
   // A sample's row in shared memory has an odd length, so that neighbouring samples use different banks.
   int z_row, hidden_row, y_row;
   int A, inverse, grad_A, z, other_z, grad_z, activations, grad_pre, grad_y, shared_floats;
@@ -107,10 +132,15 @@ struct SumOffsets {
         total(b2 + l.n * l.d_out) {}
 };
 
+template <class Body>
+__device__ __forceinline__ void for_each(int count, Body body) {
+  for (int at = threadIdx.x; at < count; at += kThreads) body(at);
+}
+
 // Shares the cells of a rows × columns table among the block's threads, neighbours along a row.
 template <class Body>
-__device__ __forceinline__ void for_cells(int rows, int columns, Body body) {
-  for (int cell = threadIdx.x; cell < rows * columns; cell += kThreads) body(cell / columns, cell % columns);
+__device__ __forceinline__ void for_cells(int rows, const Size& columns, Body body) {
+  for_each(rows * columns, [&](int cell) { body(cell / columns, cell % columns); });
 }
 
 __device__ __forceinline__ float warp_sum(float value) {
@@ -118,8 +148,15 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
+__device__ __forceinline__ void prefetch_first_tile(const Layout& l, const void* data, Index graph, int part,
+                                                    int width) {
+  const Index first = Index{part} * l.tile;
+  l.samples(data, graph, first, width).prefetch(lesser<Index>(l.tile, l.p.batch - first) * l.n * width);
+}
+
 // Copies `count` samples into a tile, and fills the rest of it with zeros.
-__device__ __forceinline__ void load_tile(const Layout& l, float* tile, int row, Array from, int count, int width) {
+__device__ __forceinline__ void load_tile(const Layout& l, float* tile, int row, Array from, int count,
+                                          const Size& width) {
   from.read(l.tile * width, count * width, [&](int at, float value) { tile[at / width * row + at % width] = value; });
 }
 
@@ -127,7 +164,7 @@ __device__ __forceinline__ void load_tile(const Layout& l, float* tile, int row,
 template <class Emit>
 __device__ __forceinline__ void along_concepts(const Layout& l, const float* matrix, int row_step, int column_step,
                                                const float* tile, Emit emit) {
-  for_cells(l.tile, l.n * l.d, [&](int t, int at) {
+  for_cells(l.tile, l.width, [&](int t, int at) {
     const float *row = matrix + at / l.d * row_step, *column = tile + t * l.z_row + at % l.d;
     float total = 0;
     for (int j = 0; j < l.n; ++j) total += row[j * column_step] * column[j * l.d];

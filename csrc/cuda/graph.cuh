@@ -45,7 +45,7 @@ __device__ __forceinline__ void invert_in_warp(float* inverse, const float* A, i
 }
 
 // I + out = (I + a)(I + b)
-__device__ __forceinline__ void compose(float* out, const float* a, const float* b, int n) {
+__device__ __forceinline__ void compose(float* out, const float* a, const float* b, const Size& n) {
   for_cells(n, n, [&](int i, int j) {
     float total = 0;
     for (int k = 0; k < n; ++k) total += a[i * n + k] * b[k * n + j];
@@ -56,10 +56,11 @@ __device__ __forceinline__ void compose(float* out, const float* a, const float*
 
 // `scratch` holds three matrices.
 __device__ __forceinline__ void acyclicity(const Layout& l, const float* A, float* scratch, Array h, float* slope) {
-  const int n = l.n, exponent = n - 1;
+  const Size& n = l.n;
+  const int exponent = n - 1;
   const float scale = l.p.scale;
   float *base = scratch, *excess = base + n * n, *spare = excess + n * n;
-  for_cells(1, n * n, [&](int, int at) {
+  for_each(n * n, [&](int at) {
     base[at] = saturated<float>(scale * A[at] * A[at]);
     excess[at] = exponent ? base[at] : 0.f;
   });

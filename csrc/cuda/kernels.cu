@@ -12,11 +12,13 @@ namespace {
 // inverts for itself, which is quicker than waiting for another to.
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     causal_forward(const __grid_constant__ Layout l, const Forward io) {
-  const int blocks = l.parts + l.p.acyclicity, part = blockIdx.x % blocks, n = l.n, width = n * l.d;
+  const int blocks = l.parts + l.p.acyclicity, part = blockIdx.x % blocks, n = l.n;
+  const Size& width = l.width;
   const Index graph = blockIdx.x / blocks;
   float *A = shared_memory + l.A, *inverse = shared_memory + l.inverse, *z = shared_memory + l.z;
   float* saved = static_cast<float*>(io.saved) + graph * l.p.saved_per_graph();
   const Weights weights(l, graph, io.w1, io.b1, io.w2, io.b2);
+  if (part < l.parts) weights.prefetch(l), prefetch_first_tile(l, io.x, graph, part, l.d);
   l.slice(io.A, graph, n * n).copy_to(A, n * n);
   if (part < l.parts) weights.stage(l);
   __syncthreads();
@@ -24,7 +26,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   if (l.p.solve) {
     if (threadIdx.x < kWarp) invert_in_warp(inverse, A, n);
     __syncthreads();
-    if (part == 0) for_cells(1, n * n, [&](int, int at) { saved[at] = inverse[at]; });
+    if (part == 0) for_each(n * n, [&](int at) { saved[at] = inverse[at]; });
   }
   for (Index first = Index{part} * l.tile; first < l.p.batch; first += Index{l.parts} * l.tile) {
     const int count = lesser<Index>(l.tile, l.p.batch - first);
@@ -47,16 +49,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 // The batch's gradient, and each part's sums for the parameters' gradients.
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     causal_backward(const __grid_constant__ Layout l, const Backward io, float* workspace) {
-  const int part = blockIdx.x % l.parts, n = l.n, width = n * l.d;
+  const int part = blockIdx.x % l.parts, n = l.n;
+  const Size& width = l.width;
   const Index graph = blockIdx.x / l.parts;
   float *inverse = shared_memory + l.inverse, *grad_A = shared_memory + l.grad_A, *z = shared_memory + l.z;
   float *grad_z = shared_memory + l.grad_z, *grad_eps = shared_memory + l.other_z;
   float* sums = workspace + Index{blockIdx.x} * SumOffsets(l).total;
   const Weights weights(l, graph, io.w1, io.b1, io.w2, nullptr);
+  const float* saved = static_cast<const float*>(io.saved) + graph * l.p.saved_per_graph();
+  weights.prefetch(l), l.slice(io.A, graph, n * n).prefetch(n * n);
+  prefetch_first_tile(l, io.z, graph, part, l.d), prefetch_first_tile(l, io.grad_y, graph, part, l.d_out);
+  if (l.p.solve)
+    prefetch_first_tile(l, io.grad_z, graph, part, l.d),
+        Array{const_cast<float*>(saved), Dtype::float32}.prefetch(n * n);
   weights.stage(l);
   l.slice(io.A, graph, n * n).copy_to(shared_memory + l.A, n * n);
-  for_cells(1, n * n, [&](int, int at) {
-    if (l.p.solve) inverse[at] = static_cast<const float*>(io.saved)[graph * l.p.saved_per_graph() + at];
+  for_each(n * n, [&](int at) {
+    if (l.p.solve) inverse[at] = saved[at];
     grad_A[at] = 0;
   });
   // An empty batch is one empty tile, so that the sums are still written.
@@ -66,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     const Array grad_x = l.samples(io.grad_x, graph, first, l.d);
     load_tile(l, z, l.z_row, l.samples(io.z, graph, first, l.d), count, width);
     if (l.p.mix) {
-      load_tile(l, shared_memory + l.grad_y, l.y_row, l.samples(io.grad_y, graph, first, l.d_out), count, n * l.d_out);
+      load_tile(l, shared_memory + l.grad_y, l.y_row, l.samples(io.grad_y, graph, first, l.d_out), count, l.outputs);
       __syncthreads();
       with_mixer(l, weights, [&](auto mixer) { mixer.backward(sums, first == Index{part} * l.tile, count); });
     }
@@ -87,16 +96,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       for_cells(count, width, [&](int t, int at) { grad_x.set(t * width + at, grad_z[t * l.z_row + at]); });
     }
   } while ((first += Index{l.parts} * l.tile) < l.p.batch);
-  for_cells(1, n * n, [&](int, int at) { sums[at] = grad_A[at]; });
+  for_each(n * n, [&](int at) { sums[at] = grad_A[at]; });
 }
 
 // Adds the parts in a fixed tree, and the acyclicity term's gradient.
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     causal_sum_parts(const __grid_constant__ Layout l, const Backward io, const float* workspace) {
   const SumOffsets offsets(l);
-  const Index cell = Index{blockIdx.x} * kThreads + threadIdx.x, graph = cell / offsets.total;
-  const int at = cell % offsets.total;
-  if (graph >= l.p.graphs) return;
+  const unsigned blocks = ceil_div(offsets.total, kThreads);
+  const Index graph = blockIdx.x / blocks;
+  const int at = blockIdx.x % blocks * kThreads + threadIdx.x;
+  if (at >= offsets.total) return;
   constexpr int kLanes = 2 * kLoadsInFlight;
   const float* own = workspace + graph * l.parts * offsets.total + at;
   float lanes[kLanes] = {};
@@ -140,6 +150,7 @@ Index weight_floats(const Problem& p) {
 Layout layout_of(const Problem& p) {
   Layout l{};
   l.p = p, l.n = p.n, l.d = p.d, l.hidden = p.hidden, l.d_out = p.d_out, l.inputs = p.inputs_per_concept();
+  l.width = p.n * p.d, l.units = p.n * p.hidden, l.outputs = p.n * p.d_out;
   l.z_row = l.n * l.d | 1, l.hidden_row = l.n * l.hidden | 1, l.y_row = l.n * l.d_out | 1;
   l.staged = p.mix && fits_on_chip(p), l.w1_row = l.hidden | l.staged;
   // Small tiles until the GPU is busy; then larger ones, as far as shared memory goes.
@@ -218,7 +229,7 @@ void forward(const Problem& p, const Forward& io, Queue queue) {
 void backward(const Problem& p, const Backward& io, float* workspace, Queue queue) {
   const Layout l = layout_of(p);
   launch(causal_backward, p.graphs * l.parts, l.shared_floats, queue, l, io, workspace);
-  launch(causal_sum_parts, ceil_div(p.graphs * SumOffsets(l).total, kThreads), 0, queue, l, io, workspace);
+  launch(causal_sum_parts, p.graphs * ceil_div(SumOffsets(l).total, kThreads), 0, queue, l, io, workspace);
 }
 
 }  // namespace cvae::cuda

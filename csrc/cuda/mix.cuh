@@ -15,6 +15,10 @@ struct Weights {
         w2(l.slice(w2, graph, l.n * l.hidden * l.d_out)),
         b2(l.slice(b2, b2 ? graph : 0, l.n * l.d_out)) {}
 
+  __device__ __forceinline__ void prefetch(const Layout& l) const {
+    w1.prefetch(l.units * l.inputs), b1.prefetch(l.units), w2.prefetch(l.units * l.d_out), b2.prefetch(l.outputs);
+  }
+
   // A barrier must follow.
   __device__ __forceinline__ void stage(const Layout& l) const {
     if (!l.staged) return;
@@ -41,7 +45,7 @@ struct Mixer {
       along_concepts(l, A, 1, l.n, z, [&](int t, int at, float total) { summed[t * l.z_row + at] = total; });
       __syncthreads();
     }
-    for_cells(l.tile / kSamplesPerThread, l.n * l.hidden, [&](int group, int unit) {
+    for_cells(l.tile / kSamplesPerThread, l.units, [&](int group, int unit) {
       const int i = unit / l.hidden, first = group * kSamplesPerThread;
       const float* x = (l.p.paired ? z : summed + i * l.d) + first * l.z_row;
       float totals[kSamplesPerThread] = {};
@@ -65,7 +69,7 @@ struct Mixer {
 
   __device__ __forceinline__ void forward(Array y, int count) const {
     activate();
-    for_cells(count, l.n * l.d_out, [&](int t, int at) {
+    for_cells(count, l.outputs, [&](int t, int at) {
       const int first = at / l.d_out * l.hidden;
       float total = b2[at];
       for (int unit = first; unit < first + l.hidden; ++unit)
@@ -106,11 +110,10 @@ struct Mixer {
       add(offsets.w2 + unit * l.d_out + o,
           over_tile(activations + unit, l.hidden_row, grad_y + unit / l.hidden * l.d_out + o, l.y_row));
     });
-    for_cells(1, l.n * l.d_out,
-              [&](int, int at) { add(offsets.b2 + at, over_tile(nullptr, 0, grad_y + at, l.y_row)); });
+    for_each(l.n * l.d_out, [&](int at) { add(offsets.b2 + at, over_tile(nullptr, 0, grad_y + at, l.y_row)); });
     __syncthreads();
-    for_cells(1, l.n * l.hidden,
-              [&](int, int unit) { add(offsets.b1 + unit, over_tile(nullptr, 0, grad_pre + unit, l.hidden_row)); });
+    for_each(l.n * l.hidden,
+             [&](int unit) { add(offsets.b1 + unit, over_tile(nullptr, 0, grad_pre + unit, l.hidden_row)); });
 
     if (l.p.paired) {
       // A warp takes a pair (i, j). Its masked weights' gradient gives the gradients of both factors.

@@ -11,7 +11,7 @@ import torch
 from cvae_fast_kernels import acyclicity, mix, solve, sweep, wide
 from cvae_fast_kernels.common import Card, Sizes
 from cvae_fast_kernels.products import along_concepts, outer_parts, outer_sums
-from cvae_fast_kernels.sums import sum_parts, sum_with_term
+from cvae_fast_kernels.sums import parts_of, sum_parts, sum_with_term
 
 __all__ = ["Card", "Sizes", "backward", "forward", "sweep", "wide"]
 
@@ -40,7 +40,8 @@ def backward(p: Sizes, tensors: tuple[Any, ...]) -> None:
     saved, kept = _saved(p, saved, A)
     # Each stage leaves its share of A's gradient in its own slots.
     mix_slots = 0 if not p.mix else 1 if p.paired else outer_parts(p)
-    slots = A.new_empty((p.graphs, mix_slots + p.solve * outer_parts(p), p.n, p.n), dtype=torch.float32)
+    count = mix_slots + p.solve * outer_parts(p)
+    slots = saved.new_empty((p.graphs, count, p.n * p.n)) if p.acyclicity else parts_of(grad_A, p.graphs, count)
     from_mix = None
     if p.mix:
         from_mix = torch.empty_like(z, dtype=torch.float32) if p.solve else grad_x
@@ -49,6 +50,6 @@ def backward(p: Sizes, tensors: tuple[Any, ...]) -> None:
         along_concepts(p, saved[:, 0].mT, grad_z, grad_x, plus=from_mix)
         outer_sums(p, z, grad_x, slots[:, mix_slots:])
     if p.acyclicity:
-        sum_with_term(slots.flatten(2), grad_A, grad_h, saved[:, -1])
+        sum_with_term(slots, grad_A, grad_h, saved[:, -1])
     else:
-        sum_parts((slots.flatten(2), grad_A))
+        sum_parts((slots, grad_A))

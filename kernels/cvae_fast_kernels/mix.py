@@ -16,7 +16,7 @@ from torch import Tensor
 from cvae_fast_kernels import wide
 from cvae_fast_kernels.common import ALL_REGISTERS, Sizes, add_product, elu, load_tile, parts_for, split, store_tile
 from cvae_fast_kernels.products import along_concepts, outer_sums
-from cvae_fast_kernels.sums import sum_parts, summed, tile_for
+from cvae_fast_kernels.sums import parts_of, sum_parts, summed, tile_for
 
 
 @triton.jit
@@ -184,23 +184,25 @@ def _input_gradient(
 @triton.jit
 def _unmask(
     A: tl.tensor, w1: tl.tensor, w1_parts: tl.tensor, grad_w1: tl.tensor, grad_A: tl.tensor,
-    parts: int, graph_step: int,
-    N: tl.constexpr, D: tl.constexpr, H: tl.constexpr, WIDE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    parts: int, graph_step: int, N: tl.constexpr, D: tl.constexpr, H: tl.constexpr, WIDE: tl.constexpr,
+    PARTS: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For one pair (i, j): the gradients of w1[i,j] and A[j,i], from the parts of their product's. Those are laid
+    """For some pairs (i, j): the gradients of w1[i,j] and A[j,i], from the parts of their product's. Those are laid
     out as w1 is, or as the WIDE matrix is."""
-    graph, pair = split(tl.program_id(0).to(tl.int64), N * N)
+    graph, block = split(tl.program_id(0).to(tl.int64), (N * N + PAIRS - 1) // PAIRS)
+    pair = block * PAIRS + tl.arange(0, PAIRS)[:, None]
     i, j = split(pair, N)
-    strength = tl.load(A + (graph * N + j) * N + i).to(tl.float32)
-    grad_strength = tl.zeros((BLOCK,), tl.float32)
+    strength = tl.load(A + (graph * N + j) * N + i, mask=i < N).to(tl.float32)
+    grad_strength, own_parts = tl.zeros((PAIRS, BLOCK), tl.float32), w1_parts + graph * parts * (N * N * D * H)
     for first in range(0, D * H, BLOCK):
-        at = first + tl.arange(0, BLOCK)
+        at = first + tl.arange(0, BLOCK)[None, :]
         place = ((j * D + at // H) * N + i) * H + at % H if WIDE else pair * (D * H) + at
-        total = summed(w1_parts + graph * parts * (N * N * D * H), parts, N * N * D * H, place, at < D * H, PARTS)
-        own = (graph * N * N + pair) * (D * H) + at
-        grad_strength += total * tl.load(w1 + own, mask=at < D * H, other=0.0).to(tl.float32)
-        tl.store(grad_w1 + own, (strength * total).to(grad_w1.dtype.element_ty), mask=at < D * H)
-    tl.store(grad_A + graph * graph_step + j * N + i, tl.sum(grad_strength, axis=0))
+        present, own = (i < N) & (at < D * H), (graph * N * N + pair) * (D * H) + at
+        weights = tl.load(w1 + own, mask=present, other=0.0).to(tl.float32)
+        total = summed(own_parts, parts, N * N * D * H, place, present, PARTS)
+        grad_strength += total * weights
+        tl.store(grad_w1 + own, strength * total, mask=present)
+    tl.store(grad_A + graph * graph_step + j * N + i, tl.sum(grad_strength, axis=1)[:, None], mask=i < N)
 
 
 class _Launch:
@@ -258,7 +260,7 @@ def backward(
 
     programs = p.graphs * p.n * tiles.h * tiles.out
     parts, grad_x = parts_for(p, tiles.rows, programs), grad_z if p.paired else workspace(p.batch, p.d)
-    partials = [workspace(parts, size) for size in (p.hidden, p.hidden * p.d_out, p.d_out)]
+    partials = [parts_of(each, p.graphs, parts) for each in later]
     sums = [*zip(partials, later, strict=True)]
 
     def through_second_layer(*results: Tensor | None) -> None:
@@ -266,36 +268,50 @@ def backward(
         _backward[(programs * parts,)](*arrays, p.batch, parts, **tiles.settings)
 
     if tiles.fused:
-        w1_parts, shares = workspace(parts, tiles.inputs * p.hidden), grad_x
+        w1_parts, shares = _room_for_w1(p, grad_w1, parts), grad_x
         if p.paired and grad_z is not None:
             sums.append((shares := workspace(p.n, p.batch * p.d), grad_z))
         through_second_layer(None, shares, w1_parts)
     else:
         through_second_layer(grad_pre := workspace(p.batch, p.hidden, wide.inner_dtype(w1)), None, None)
-        w1_parts = _through_first_layer(p, A, x, w1, grad_pre, grad_x)
+        if p.keeps_hidden and grad_z is not None:
+            sums.append((wide.in_parts(p, grad_pre, wide.masked(p, A, w1).mT, w1, grad_z), grad_z))
+        w1_parts = (
+            wide.in_parts(p, x.mT, grad_pre, w1)
+            if p.keeps_hidden
+            else _through_first_layer(p, A, x, w1, grad_pre, grad_x, grad_w1)
+        )
     sum_parts(*sums, *([] if p.paired else [(w1_parts, grad_w1)]))
     if p.paired:
-        count = w1_parts.shape[1]
+        tile = tile_for(count := w1_parts.shape[1])
+        block = min(tile["BLOCK"], triton.next_power_of_2(p.d * p.hidden))
+        tile |= {"PAIRS": tile["BLOCK"] // block, "BLOCK": block}
         sizes = count, grad_A_parts.stride(0), p.n, p.d, p.hidden, p.keeps_hidden
-        _unmask[(p.graphs * p.n * p.n,)](A, w1, w1_parts, grad_w1, grad_A_parts, *sizes, **tile_for(count))
+        grid = (p.graphs * triton.cdiv(p.n * p.n, tile["PAIRS"]),)
+        _unmask[grid](A, w1, w1_parts, grad_w1, grad_A_parts, *sizes, **tile)
     elif grad_x is not None:
         outer_sums(p, z, grad_x, grad_A_parts)
         if grad_z is not None:
             along_concepts(p, A.view(p.graphs, p.n, p.n), grad_x, grad_z)
 
 
-def _through_first_layer(p: Sizes, A: Tensor, x: Tensor, w1: Tensor, grad_pre: Tensor, grad_x: Tensor | None) -> Tensor:
+def _room_for_w1(p: Sizes, grad_w1: Tensor, parts: int) -> Tensor:
+    """Paired weights' sums are still to be unmasked."""
+    return parts_of(
+        torch.empty_like(grad_w1, dtype=torch.float32) if p.paired and parts == 1 else grad_w1, p.graphs, parts
+    )
+
+
+def _through_first_layer(
+    p: Sizes, A: Tensor, x: Tensor, w1: Tensor, grad_pre: Tensor, grad_x: Tensor | None, grad_w1: Tensor
+) -> Tensor:
     """Fills `grad_x`, and returns the parts of the masked weights' gradient."""
-    if p.keeps_hidden:
-        if grad_x is not None:
-            wide.multiply(p, grad_pre, wide.masked(p, A, w1).mT, w1, grad_x.view(x.shape))
-        return wide.multiply(p, x.mT, grad_pre, w1)
     tiles = _Launch(p)
     if grad_x is not None:
         grid = (p.graphs * tiles.rows * (1 if p.paired else p.n) * tiles.k,)
         _input_gradient[grid](A, w1, grad_pre, grad_x, p.batch, **tiles.settings)
     programs = p.graphs * p.n * tiles.h * tiles.k
     parts = parts_for(p, tiles.rows, programs)
-    w1_parts = A.new_empty((p.graphs, parts, p.n * tiles.inputs * p.hidden), dtype=torch.float32)
+    w1_parts = _room_for_w1(p, grad_w1, parts)
     _first_layer_sums[(programs * parts,)](x, w1, grad_pre, w1_parts, p.batch, parts, **tiles.settings)
     return w1_parts

@@ -4,9 +4,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cvae_fast_kernels.common import Sizes, load_tile, matrix_tile, parts_for, product, split, store_tile
+from cvae_fast_kernels.common import ON_CHIP, Sizes, load_tile, matrix_tile, parts_for, product, split, store_tile
 
-_COLUMNS = 32
+_FEWEST_COLUMNS, _NUMBERS_IN_TILE = 32, 2048
+
+
+def _tile(p: Sizes) -> dict[str, int]:
+    """Few concepts get more columns, once there are enough to fill the GPU."""
+    tile, width = matrix_tile(p.n), p.batch * p.d
+    most = _NUMBERS_IN_TILE // tile["TILE"]
+    fills = width >= most and p.graphs * width >= most * p.multiprocessors
+    return tile | {"COLUMNS": most if fills else _FEWEST_COLUMNS}
 
 
 @triton.jit
@@ -32,6 +40,7 @@ def _along_concepts(
     D: tl.constexpr,
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     rest, row_block = split(tl.program_id(0).to(tl.int64), (N + TILE - 1) // TILE)
     graph, column_block = split(rest, tl.cdiv(width, COLUMNS))
@@ -39,7 +48,6 @@ def _along_concepts(
     columns += graph * width * N
     i = row_block * TILE + tl.arange(0, TILE)
     total = tl.zeros((TILE, COLUMNS), tl.float32)
-    DEPTH: tl.constexpr = TILE if TILE < 32 else 32
     for first in range(0, N, DEPTH):
         j = first + tl.arange(0, DEPTH).to(tl.int64)
         values = load_tile(x, j * D, j < N, columns, present)
@@ -51,9 +59,15 @@ def _along_concepts(
 
 def along_concepts(p: Sizes, matrix: Tensor, x: Tensor, out: Tensor, plus: Tensor | None = None) -> None:
     """out[g, b] = matrix[g] @ (x + plus)[g, b], for `matrix` `[G,n,n]` with any strides."""
-    tile, width = matrix_tile(p.n), p.batch * p.d
-    grid = (p.graphs * triton.cdiv(width, _COLUMNS) * triton.cdiv(p.n, tile["TILE"]),)
-    _along_concepts[grid](matrix, x, plus, out, width, *matrix.stride(), p.n, p.d, COLUMNS=_COLUMNS, **tile)
+    tile, width = _tile(p), p.batch * p.d
+
+    def programs() -> int:
+        return p.graphs * triton.cdiv(width, tile["COLUMNS"]) * triton.cdiv(p.n, tile["TILE"])
+
+    depth = min(32, tile["TILE"])
+    if p.n > ON_CHIP and 2 * programs() < p.multiprocessors:  # the time is then that of one program's steps
+        tile, depth = tile | {"TILE": 16, "num_warps": 4}, 128
+    _along_concepts[(programs(),)](matrix, x, plus, out, width, *matrix.stride(), p.n, p.d, DEPTH=depth, **tile)
 
 
 @triton.jit
@@ -90,12 +104,10 @@ def _tiles(p: Sizes) -> int:
 
 
 def outer_parts(p: Sizes) -> int:
-    return parts_for(p, triton.cdiv(p.batch * p.d, _COLUMNS), _tiles(p))
+    return parts_for(p, triton.cdiv(p.batch * p.d, _tile(p)["COLUMNS"]), _tiles(p))
 
 
 def outer_sums(p: Sizes, left: Tensor, right: Tensor, out: Tensor) -> None:
-    """Σ over b of left[g, b] @ right[g, b]ᵀ, in parts: `out` is `[G, outer_parts(p), n, n]`."""
+    """Σ over b of left[g, b] @ right[g, b]ᵀ, in parts: `out` is `[G, outer_parts(p), n·n]`."""
     parts = out.shape[1]
-    _outer_sums[(_tiles(p) * parts,)](
-        left, right, out, p.batch * p.d, parts, out.stride(0), p.n, p.d, COLUMNS=_COLUMNS, **matrix_tile(p.n)
-    )
+    _outer_sums[(_tiles(p) * parts,)](left, right, out, p.batch * p.d, parts, out.stride(0), p.n, p.d, **_tile(p))

@@ -18,6 +18,7 @@ from cvae_fast_kernels.common import (
     split,
     store_tile,
 )
+from cvae_fast_kernels.sums import parts_of
 
 _DEPTH = 32  # of the sum, in one step
 _MASK_BLOCK = 1024
@@ -74,27 +75,40 @@ def _tile(p: Sizes | Card, graphs: int, rows: int, columns: int, like: Tensor) -
     return {"ROWS": side, "COLUMNS": side, "DEPTH": depth, **launch}, programs
 
 
-def multiply(
-    p: Sizes | Card, left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
-    """`[G,rows,depth]` @ `[G,depth,columns]`, at the precision of `like`. Without `out`, it returns parts
-    `[G,count,rows·columns]` of the sum, so that a long one is shared out."""
+def multiply(p: Sizes, left: Tensor, right: Tensor, like: Tensor, out: Tensor, bias: Tensor) -> None:
+    """elu(`[G,rows,depth]` @ `[G,depth,columns]` + bias), at the precision of `like`."""
+    tile, programs = _tile(p, *left.shape[:2], right.shape[2], like)
+    _launch(programs, 1, triton.cdiv(left.shape[2], tile["DEPTH"]), tile, left, right, bias, out, like)
+
+
+def in_parts(p: Sizes | Card, left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None) -> Tensor:
+    """The parts `[G,count,rows·columns]` of such a product, so that a long sum is shared out. Just one is `out`."""
     (graphs, rows, depth), columns = left.shape, right.shape[2]
     tile, programs = _tile(p, graphs, rows, columns, like)
-    steps, parts = triton.cdiv(depth, tile["DEPTH"]), 1
-    if out is None:
-        # The steps are fixed at compile time, which lets their loads overlap. Powers of two keep the variants few.
-        each = triton.next_power_of_2(max(1, triton.cdiv(steps, parts_for(p, steps, programs))))
-        steps, parts = each, max(1, triton.cdiv(steps, each))
-        out = left.new_empty((graphs, parts, rows * columns), dtype=torch.float32)
-    sizes, strides = (rows, columns, depth, parts), (*left.stride(), *right.stride(), out.stride(0))
+    steps = triton.cdiv(depth, tile["DEPTH"])
+    # The steps are fixed at compile time, which lets their loads overlap. Powers of two keep the variants few.
+    each = triton.next_power_of_2(max(1, triton.cdiv(steps, parts_for(p, steps, programs))))
+    count = max(1, triton.cdiv(steps, each))
+    shape = graphs, count, rows * columns
+    parts = left.new_empty(shape, dtype=torch.float32) if out is None else parts_of(out, graphs, count)
+    _launch(programs, count, each, tile, left, right, None, parts, like)
+    return parts
+
+
+def _launch(
+    programs: int, parts: int, steps: int, tile: dict[str, Any],
+    left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor, like: Tensor,
+) -> None:  # fmt: skip
+    sizes, strides = (
+        (left.shape[1], right.shape[2], left.shape[2], parts),
+        (*left.stride(), *right.stride(), out.stride(0)),
+    )
     _product[(programs * parts,)](left, right, bias, out, like, *sizes, *strides, steps, **tile)
-    return out
 
 
 def matrix_product(card: Card, left: Tensor, right: Tensor) -> Tensor:
     """In float32, at the precision of `right`."""
-    parts = multiply(card, left[None], right[None], right)[0]
+    parts = in_parts(card, left[None], right[None], right)[0]
     return (parts.sum(0) if len(parts) > 1 else parts[0]).view(len(left), right.shape[1])
 
 
