@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <initializer_list>
 
 #include "kernels.h"
 #include "product.h"
@@ -11,6 +12,7 @@ namespace cvae::CVAE_ISA {
 
 // A block of this many columns of the batch stays in the L2 cache.
 constexpr Index kWideColumns = 1024;
+constexpr Index kPanelWidth = kPanelVectors * kLanes<float>, kLine = 16;
 
 // Calls body(part, rows, columns) for blocks that cover the weights. Threads take a range of rows each.
 template <class Body>
@@ -41,12 +43,11 @@ inline void wide_transpose(float* to, const float* from, Index rows, Index colum
 
 // out [rows, batch] += weights · inputs [columns, batch]
 inline void wide_forward(const WideLayer& layer, const float* inputs, float* out, int threads) {
-  constexpr Index kWidth = kPanelVectors * kLanes<float>;
   for_weight_blocks(layer, 6, threads, [&](int, Range rows, Range columns) {
-    for (Index first = 0; first < layer.batch; first += kWidth) {
+    for (Index first = 0; first < layer.batch; first += kPanelWidth) {
       const View<float> sum = rows_of(out, layer.batch).from(rows.begin, first);
       const Product<float> panel{rows.size(),
-                                 lesser(kWidth, layer.batch - first),
+                                 lesser(kPanelWidth, layer.batch - first),
                                  columns.size(),
                                  sum,
                                  rows_of(layer.weights, layer.columns).from(rows.begin, columns.begin),
@@ -57,52 +58,83 @@ inline void wide_forward(const WideLayer& layer, const float* inputs, float* out
   });
 }
 
-// out [columns, batch] += weights^T · grads [rows, batch]
+// Columns of `from` as a panel, padded with zeros. Rows that lie 4 KB apart would push each other out of the L1 cache.
+inline void pack_panel(float* panel, View<const float> from, Index rows, Index width) {
+  if (width < kPanelWidth) fill<float>(panel, rows * kPanelWidth, 0);
+  for (Index row = 0; row < rows; ++row)
+    for_vectors<float>(
+        width, [&](Index at, auto lanes) { store(panel + row * kPanelWidth + at, load(from.at(row, at), lanes)); });
+}
+
+// out [batch, columns] += grads [rows, batch]^T · weights
 inline void wide_backward(const WideLayer& layer, const float* grads, float* out, int threads) {
-  constexpr Index kHeight = 48, kStrip = 48, kLine = 16;
+  constexpr Index kHeight = 64, kSamples = 6;
   const Index size = layer.columns * layer.batch;
+  const Index share =
+      kLine * ceil_div(kHeight * kPanelWidth / kLine, greater<Index>(1, ceil_div(layer.batch, kSamples)));
   Scratch<float> others((threads - 1) * size);
   __builtin_memset(others, 0, (threads - 1) * size * sizeof(float));
   for_weight_blocks(layer, kHeight, threads, [&](int part, Range rows, Range columns) {
     const View<float> weights = rows_of(layer.weights, layer.columns);
-    for (Index column = columns.begin; column < columns.end; column += kStrip) {
-      // Reading down the columns defeats the hardware's prefetcher.
-      const Index ahead = column + 2 * kStrip, wraps = ahead >= columns.end;
-      for (Index row = rows.begin + wraps * kHeight; row < lesser(rows.end + wraps * kHeight, layer.rows); ++row)
-        for (Index at = 0; at < kStrip; at += kLine)
-          __builtin_prefetch(weights.at(row, ahead - wraps * columns.size() + at), 0, 2);
-      const View<float> sum = rows_of(part ? others + (part - 1) * size : out, layer.batch).from(column, 0);
-      outer_form<float>({lesser(kStrip, columns.end - column), layer.batch, rows.size(), sum,
-                         weights.from(rows.begin, column).t(), rows_of(grads, layer.batch).from(rows.begin, 0), sum});
+    Index fetched = 0;
+    for (Index column = columns.begin; column < columns.end; column += kPanelWidth) {
+      const Index width = lesser(kPanelWidth, columns.end - column);
+      alignas(64) float panel[kHeight * kPanelWidth];
+      pack_panel(panel, weights.from(rows.begin, column), rows.size(), width);
+      for (Index sample = 0; sample < layer.batch; sample += kSamples) {
+        // Reading down the columns defeats the hardware's prefetcher, so the next block is asked for bit by bit.
+        for (const Index end = lesser(fetched + share, kHeight * kWideColumns); fetched < end; fetched += kLine)
+          __builtin_prefetch(weights.at(rows.end + fetched / kWideColumns, columns.begin + fetched % kWideColumns), 0,
+                             2);
+        const View<float> sum = rows_of(part ? others + (part - 1) * size : out, layer.columns).from(sample, column);
+        outer_panel<float>({lesser(kSamples, layer.batch - sample), width, rows.size(), sum,
+                            rows_of(grads, layer.batch).from(rows.begin, sample).t(),
+                            rows_of<float>(panel, kPanelWidth), sum});
+      }
     }
   });
   for (int part = 1; part < threads; ++part) add<float>(out, others + (part - 1) * size, size);
 }
 
-// One Adam step with the gradient grads [rows, batch] · inputs [batch, columns], which exists a block at a time.
+// One Adam step for the `count` weights from `offset` on. It also asks for those that lie `ahead` of them.
+inline void apply_adam(float* weights, const AdamStep s, const float* __restrict g, Index offset, Index count,
+                       Index ahead) {
+  float* __restrict w = weights + offset, * __restrict mean = s.mean + offset, * __restrict square = s.square + offset;
+  for (Index i = ahead; i < ahead + count; i += kLine)
+    for (const float* array : {w, mean, square}) __builtin_prefetch(array + i, 0, 2);
+#pragma omp simd
+  for (Index i = 0; i < count; ++i) {
+    mean[i] += s.mean_rate * (g[i] - mean[i]);
+    square[i] += s.square_rate * (g[i] * g[i] - square[i]);
+    w[i] -= s.step_size * mean[i] / (std::sqrt(square[i]) + s.eps);
+  }
+}
+
+// One Adam step with the gradient grads [rows, batch] · inputs [batch, columns], which exists a tile at a time.
+// Tiles are small, so that the memory fetches the next ones' weights while the arithmetic units form a gradient.
 inline void wide_adam(const WideLayer& layer, const float* grads, const float* inputs, const AdamStep& adam,
                       int threads) {
-  constexpr Index kHeight = 12;
-  for_weight_blocks(layer, kHeight, threads, [&](int, Range rows, Range columns) {
-    Scratch<float> gradient(kHeight * kWideColumns);
-    outer_form<float>({rows.size(),
-                       columns.size(),
-                       layer.batch,
-                       rows_of<float>(gradient, kWideColumns),
-                       rows_of(grads, layer.batch).from(rows.begin, 0),
-                       rows_of(inputs, layer.columns).from(0, columns.begin),
-                       {}});
-    const AdamStep s = adam;
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const Index offset = row * layer.columns + columns.begin, count = columns.size();
-      const float* __restrict g = gradient + (row - rows.begin) * kWideColumns;
-      float* __restrict w = layer.weights + offset, * __restrict mean = s.mean + offset, * __restrict square = s.square + offset;
-#pragma omp simd
-      for (Index i = 0; i < count; ++i) {
-        mean[i] += s.mean_rate * (g[i] - mean[i]);
-        square[i] += s.square_rate * (g[i] * g[i] - square[i]);
-        w[i] -= s.step_size * mean[i] / (std::sqrt(square[i]) + s.eps);
-      }
+  constexpr Index kHeight = 6, kAhead = 2 * kPanelWidth;
+  const Index part_size = layer.batch * kWideColumns;
+  const Scratch<float> packed(threads * part_size);
+  for_weight_blocks(layer, kHeight, threads, [&](int part, Range rows, Range columns) {
+    const bool is_first = rows.begin == piece(layer.rows, part, threads, kHeight).begin;
+    for (Index column = columns.begin; column < columns.end; column += kPanelWidth) {
+      const Index width = lesser(kPanelWidth, columns.end - column);
+      float* panel = packed + part * part_size + (column - columns.begin) * layer.batch;
+      if (is_first) pack_panel(panel, rows_of(inputs, layer.columns).from(0, column), layer.batch, width);
+      alignas(64) float gradient[kHeight * kPanelWidth];
+      outer_panel<float>({rows.size(),
+                          kPanelWidth,
+                          layer.batch,
+                          rows_of<float>(gradient, kPanelWidth),
+                          rows_of(grads, layer.batch).from(rows.begin, 0),
+                          rows_of(panel, kPanelWidth),
+                          {}});
+      const Index ahead = kAhead + (column + kAhead >= columns.end) * (kHeight * layer.columns - columns.size());
+      for (Index row = rows.begin; row < rows.end; ++row)
+        apply_adam(layer.weights, adam, gradient + (row - rows.begin) * kPanelWidth, row * layer.columns + column,
+                   width, ahead);
     }
   });
 }

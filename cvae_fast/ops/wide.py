@@ -65,15 +65,15 @@ def add_forward(weights: Tensor, inputs: Tensor, out: Tensor, precision: torch.d
 
 
 def input_gradient(weights: Tensor, grads: Tensor, precision: torch.dtype) -> Tensor:
-    """weightsᵀ @ grads `[rows,B]`."""
+    """`[B,columns]`: the transpose of grads `[rows,B]`, @ weights."""
     if _triton_takes(weights):
-        return torch.ops.cvae_fast.wide_product(weights.T, grads.to(precision))
-    out = weights.new_zeros(weights.shape[1], grads.shape[1])
+        return torch.ops.cvae_fast.wide_product(weights.T, grads.to(precision)).T
+    out = weights.new_zeros(grads.shape[1], weights.shape[1])
     if _kernels_take(precision, weights, grads):
         cpu_module().wide_backward(weights, grads, out, torch.get_num_threads())
         return out
     for block, part in _blocks(weights, grads.to(precision)):
-        out += block.to(precision).T @ part
+        out += part.T @ block.to(precision)
     return out
 
 

@@ -140,7 +140,7 @@ def test_the_wide_kernels(monkeypatch, isa, rows, columns, batch):
     wide.add_forward(weights, inputs.T.contiguous(), out, torch.float32)
     found, expected = (
         [out, wide.input_gradient(weights, grads, torch.float32)],
-        [1 + weights @ inputs.T, weights.T @ grads],
+        [1 + weights @ inputs.T, grads.T @ weights],
     )
     state, step = (
         [x.clone() for x in (weights, mean, square)],

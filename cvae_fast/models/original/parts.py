@@ -9,7 +9,7 @@ from torch.nn import ELU, Linear, Module, ModuleDict, Parameter, Sequential
 from torch.nn.functional import softplus
 
 from cvae_fast import ops
-from cvae_fast.models.original.wide import WideLinear, summed
+from cvae_fast.models.original.wide import WideLinear, averaged
 
 
 def _network(*sizes: int, wide: int | None = None) -> Sequential:
@@ -87,5 +87,5 @@ class Decoder(_PerConcept):
     def decode_sep(self, z: Tensor, u: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Flat logits, the mean of each concept's own network, five times over as the authors return them."""
         hidden = [net[:-1](x) for net, x in zip(self.nets, z.reshape(self._shape).unbind(1), strict=True)]
-        logits = summed([net[-1] for net in self.nets], hidden) / len(self)
+        logits = averaged([net[-1] for net in self.nets], hidden)
         return logits, logits, logits, logits, logits

@@ -17,22 +17,23 @@ class WideLinear(nn.Linear):
     factors: list[tuple[Tensor, Tensor]] | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        return summed([self], [input])
+        return averaged([self], [input])
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy does not belong to the optimiser."""
         return super().__getstate__() | {"factors": None}
 
 
-def summed(layers: Sequence[WideLinear], inputs: Sequence[Tensor]) -> Tensor:
-    """Σᵢ layers[i](inputs[i]), accumulated as one product."""
+def averaged(layers: Sequence[WideLinear], inputs: Sequence[Tensor]) -> Tensor:
+    """The mean of layers[i](inputs[i]), accumulated as one product."""
     for layer, x in zip(layers, inputs, strict=True):
         if x.dim() != 2 or x.shape[1] != layer.in_features:
             raise ValueError(f"expected inputs [B, {layer.in_features}], got {list(x.shape)}")
     weights = [layer.weight for layer in layers]
-    return _Summed.apply(
-        layers, sum(layer.bias for layer in layers), *(x.to(weights[0].dtype) for x in inputs), *weights
-    )
+    bias, thin = sum(layer.bias for layer in layers), [x.to(weights[0].dtype) for x in inputs]
+    if len(layers) > 1:  # dividing the result would be two more passes over all the pixels
+        bias, thin = bias / len(layers), [x / len(layers) for x in thin]
+    return _Summed.apply(layers, bias, *thin, *weights)
 
 
 class _Summed(torch.autograd.Function):
@@ -53,7 +54,7 @@ class _Summed(torch.autograd.Function):
         results: list[Tensor | None] = [None for _ in tensors]
         for i, layer in enumerate(ctx.layers):
             if needed[i]:
-                results[i] = wide.input_gradient(tensors[count + i], grads, layer.precision).T
+                results[i] = wide.input_gradient(tensors[count + i], grads, layer.precision)
             if needed[count + i] and layer.factors is None:
                 results[count + i] = grads @ tensors[i]
             elif needed[count + i]:
