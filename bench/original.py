@@ -15,7 +15,6 @@ import typer
 from torch import Tensor, nn
 from typer import Option
 
-from bench.machine import ceilings
 from bench.timing import in_turn
 from cvae_fast import original
 from cvae_fast.models.original.training import PRECISIONS
@@ -25,7 +24,7 @@ from cvae_fast.original import pendulum
 
 WAYS = ("plain PyTorch", "import alone", "import and original.Adam", "Trainer, float32", "Trainer, bf16")
 _BATCH = 64
-_ADAM_BYTES = 2 * 3 * 4  # a weight and its two moments, each read and written
+_ADAM_ARRAYS = 3  # the weights and their two moments
 
 
 class Plain(pendulum.CausalVAE):
@@ -58,12 +57,12 @@ def step_for(way: str, device: str) -> Callable[[Tensor, Tensor], object]:
 
 def step_floor(precision: torch.dtype) -> float:
     """A step's wide products at the best rate that this machine reaches on operands in its cache, and Adam's memory
-    traffic at its bandwidth. That traffic can overlap only with the products that form the gradients."""
-    left, right = torch.randn(1536, 1024), torch.randn(1024, _BATCH)
+    traffic at the rate of a change in place. That can overlap only with the products that form the gradients."""
+    left, right, large = torch.randn(1536, 1024), torch.randn(1024, _BATCH), torch.zeros(1 << 27)
     narrow, out = (left.to(precision), right.to(precision)), torch.zeros(1536, _BATCH)
-    calls = {"torch": lambda: narrow[0] @ narrow[1], "ours": lambda: wide.add_forward(left, right, out, precision)}
-    multiplying = min(each.median for each in in_turn(calls, "cpu").values()) / left.numel()
-    updating = _ADAM_BYTES / ceilings("cpu", torch.get_num_threads(), False).bandwidth
+    products = lambda: narrow[0] @ narrow[1], lambda: wide.add_forward(left, right, out, precision)
+    multiplying = min(min(timeit.repeat(call, number=10, repeat=20)) for call in products) / 10 / left.numel()
+    updating = _ADAM_ARRAYS * min(timeit.repeat(lambda: large.add_(1), number=1, repeat=10)) / large.numel()
     with torch.device("meta"):
         encoder, *heads = (
             layer.weight.numel() for layer in pendulum.CausalVAE().modules() if isinstance(layer, WideLinear)

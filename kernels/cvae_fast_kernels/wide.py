@@ -77,7 +77,7 @@ def _tile(p: Sizes | Card, graphs: int, rows: int, columns: int, like: Tensor) -
 
 def multiply(p: Sizes, left: Tensor, right: Tensor, like: Tensor, out: Tensor, bias: Tensor) -> None:
     """elu(`[G,rows,depth]` @ `[G,depth,columns]` + bias), at the precision of `like`."""
-    tile, programs = _tile(p, *left.shape[:2], right.shape[2], like)
+    tile, programs = _tile(p, p.graphs, left.shape[1], right.shape[2], like)
     _launch(programs, 1, triton.cdiv(left.shape[2], tile["DEPTH"]), tile, left, right, bias, out, like)
 
 

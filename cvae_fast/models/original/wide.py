@@ -30,9 +30,9 @@ def averaged(layers: Sequence[WideLinear], inputs: Sequence[Tensor]) -> Tensor:
         if x.dim() != 2 or x.shape[1] != layer.in_features:
             raise ValueError(f"expected inputs [B, {layer.in_features}], got {list(x.shape)}")
     weights = [layer.weight for layer in layers]
-    bias, thin = sum(layer.bias for layer in layers), [x.to(weights[0].dtype) for x in inputs]
+    bias, thin = torch.stack([layer.bias for layer in layers]).mean(0), [x.to(weights[0].dtype) for x in inputs]
     if len(layers) > 1:  # dividing the result would be two more passes over all the pixels
-        bias, thin = bias / len(layers), [x / len(layers) for x in thin]
+        thin = [x / len(layers) for x in thin]
     return _Summed.apply(layers, bias, *thin, *weights)
 
 
