@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from cvae_fast.capture import Captured
 
-Key = TypeVar("Key")
 Call = Callable[[], object]
 
 
@@ -33,7 +32,7 @@ def _seconds(call: Call, repeats: int, device: str) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def in_turn(calls: Mapping[Key, Call], device: str, rounds: int = 9, burst: float = 0.012) -> dict[Key, Time]:
+def in_turn[Key](calls: Mapping[Key, Call], device: str, rounds: int = 9, burst: float = 0.012) -> dict[Key, Time]:
     """Times the calls in turn, `burst` seconds at a time, so that a drifting clock favours none of them."""
     repeats = {
         key: max(1, int(burst / min(_seconds(call, 1, device) for _ in range(3)))) for key, call in calls.items()

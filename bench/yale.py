@@ -34,7 +34,7 @@ def error_ratios(model: ConceptModel, data: Data, picture: Path | None = None) -
     rows: dict[str, torch.Tensor] = {}
     for title, columns in (("the person", [0]), ("the light", [1, 2])):
         wanted = data.test.labels.clone()
-        wanted[:, columns] = data.train.labels[rng.integers(len(data.train), size=len(wanted))][:, columns]
+        wanted[:, columns] = data.train.labels[rng.integers(len(data.train), size=len(wanted)).tolist()][:, columns]
         exists = torch.tensor([tuple(row) in photographs for row in wanted.tolist()])
         given, wanted = as_floats(data.test.images[exists]), wanted[exists]
         truth = as_floats(torch.stack([photographs[tuple(row)] for row in wanted.tolist()]))

@@ -1,9 +1,8 @@
 from collections.abc import Callable
-from typing import TypeAlias
 
 from torch import Tensor
 
-Kernel: TypeAlias = Callable[[tuple[Tensor | None, ...]], None]
+type Kernel = Callable[[tuple[Tensor | None, ...]], None]
 
 class Problem:
     def __init__(self, *stages_sizes_scale_and_dtype: object) -> None: ...

@@ -4,13 +4,9 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch.profiler import record_function
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 # "nvtx" or "torch". Nsight sets the second variable for the processes that it starts.
 _PROFILER = os.environ.get("CVAE_FAST_PROFILE") or ("nvtx" if "NVTX_INJECTION64_PATH" in os.environ else None)
@@ -39,6 +35,6 @@ def span(name: str) -> AbstractContextManager[None]:
     return _range(name) if ENABLED else _NOTHING
 
 
-def annotated(name: str, function: Callable[P, R]) -> Callable[P, R]:
+def annotated[**P, R](name: str, function: Callable[P, R]) -> Callable[P, R]:
     """`function` inside a range; with profiling off, `function` itself."""
     return _range(name)(function) if ENABLED else function

@@ -13,7 +13,7 @@ Learner = Callable[[pd.DataFrame], Edges]  # an undirected edge is there both wa
 
 
 def _edges(table: pd.DataFrame, matrix: Any) -> Edges:
-    return {(table.columns[cause], table.columns[effect]) for cause, effect in np.argwhere(matrix)}
+    return {(table.columns[cause], table.columns[effect]) for cause, effect in np.argwhere(matrix).tolist()}
 
 
 def pc(table: pd.DataFrame) -> Edges:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
+from itertools import batched
 from multiprocessing import get_context
 from multiprocessing.synchronize import Barrier, Lock
 from threading import BrokenBarrierError
@@ -44,8 +45,7 @@ def measure(
     context.set_forkserver_preload([__name__, *(["torch._inductor.compile_fx"] if compiling else [])])
     for fits_in_cache in (False, True):  # while the GPU is idle
         ceilings(device, threads, fits_in_cache)
-    for first in range(0, len(points), at_once):
-        own = points[first : first + at_once]
+    for own in batched(points, at_once):
         with ProcessPoolExecutor(len(own), context, _share, (context.Lock(), context.Barrier(len(own)))) as pool:
             jobs = {pool.submit(_measure, point, device, compiling, rounds): point for point in own}
             for job in as_completed(jobs):

@@ -1,16 +1,13 @@
 """Arithmetic that the fits share."""
 
-from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Array = TypeVar("Array", Tensor, NDArray[np.float64])
 
-
-def standardised(values: Array) -> Array:
+def standardised[Array: (Tensor, NDArray[np.float64])](values: Array) -> Array:
     """With mean 0 and standard deviation 1 along the first axis. NaN stays, and a constant becomes exactly 0."""
     x = values if isinstance(values, Tensor) else torch.from_numpy(values.copy())
     x = x - x.nan_to_num(-torch.inf).amax(0)

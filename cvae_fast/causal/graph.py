@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 import numpy as np
@@ -15,7 +15,7 @@ from cvae_fast.errors import InputError, position_of
 from cvae_fast.files import csv_of, write_text
 
 if TYPE_CHECKING:
-    Graph: TypeAlias = nx.DiGraph[str]
+    Graph = nx.DiGraph[str]
 else:
     Graph = nx.DiGraph
 
@@ -58,7 +58,7 @@ class Knowledge:
         if not nx.is_directed_acyclic_graph(known):
             cycle = [concepts[edge[0]] for edge in nx.find_cycle(known)]
             raise InputError(f"the required edges form a cycle: {' -> '.join([*cycle, cycle[0]])}")
-        for cause, effect in np.argwhere(required & forbidden):
+        for cause, effect in np.argwhere(required & forbidden).tolist():
             raise InputError(f"{concepts[cause]} -> {concepts[effect]} is required, but also ruled out")
         downstream = nx.to_numpy_array(nx.transitive_closure_dag(known), nodelist=range(n)) > 0
         return cls(required, ~(forbidden | downstream.T | np.eye(n, dtype=bool)))

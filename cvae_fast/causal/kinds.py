@@ -153,7 +153,7 @@ def _variable_of(
     if words:
         order = np.arange(len(levels))
         if kind and not isinstance(kind, str):
-            if missing := [word for word in levels if word not in kind]:
+            if missing := [str(word) for word in levels if word not in kind]:
                 raise InputError(f"the order given for {name!r} lacks {listed(missing)}")
             order = np.argsort([kind.index(word) for word in levels])
         elif kind == "ordered":

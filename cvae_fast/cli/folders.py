@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -15,7 +14,6 @@ from cvae_fast.errors import InputError, check_seed
 from cvae_fast.files import replacing
 from cvae_fast.models.interface import ConceptModel
 
-Named = TypeVar("Named", tuple[list[str], torch.Tensor], Batch)
 Settings = Sequence[dict[str, float]]
 
 
@@ -72,7 +70,7 @@ def _write(batches: Iterable[Batch], total: int, out: Path) -> None:
     print(f"wrote {write_folder(_counted(batches, total), out)} images and {SHEET} to {out}")
 
 
-def _counted(batches: Iterable[Named], total: int) -> Iterator[Named]:
+def _counted[Named: (tuple[list[str], torch.Tensor], Batch)](batches: Iterable[Named], total: int) -> Iterator[Named]:
     with Bar() as bar:
         done = 0
         bar.show(f"0/{total} images", 0, total)

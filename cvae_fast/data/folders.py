@@ -32,7 +32,7 @@ def read_folder(
         sheet = labels.joined([_own_sheet(archive, names, by_folders, x, found, problems) for x in found], found)
     else:
         sheet = labels.from_file_names(names, archive.path, problems)
-        sheet = sheet or labels.from_class_folders(names, by_folders.max() > Part.UNSAID)
+        sheet = sheet or labels.from_class_folders(names, int(by_folders.max()) > Part.UNSAID)
     if sheet is None:
         raise InputError(f"{archive.path} has no labels: give a sheet that names the images, or a folder to each class")
     parts = splits.agreed(names, by_folders, labels.parts_of(sheet, len(names)), _partition(archive, names, given))

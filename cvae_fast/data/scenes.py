@@ -94,7 +94,7 @@ def _shadow_ends(angle: Values, light: Values) -> tuple[Values, Values]:
 
 def _shadow_length(angle: Values, light: Values) -> Values:
     pivot, tip = _shadow_ends(angle, light)
-    return np.maximum(3, np.abs(pivot - tip))
+    return np.abs(pivot - tip).clip(min=3)
 
 
 def _shadow_position(angle: Values, light: Values) -> Values:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from PIL import Image
@@ -13,7 +12,6 @@ from PIL import Image
 from cvae_fast.data.pixels import Pixels, pixels_of
 from cvae_fast.errors import InputError
 
-R = TypeVar("R")
 Piece = Image.Image | Pixels  # one image, or a batch [B,C,H,W]
 
 _PIECES_PER_TASK = 64
@@ -29,7 +27,7 @@ class Source:
     parallel: bool = False
     faces: bool = False
 
-    def visit(self, pieces: Sequence[int], action: Callable[[Piece], R], problems: list[str]) -> Iterator[list[R]]:
+    def visit[R](self, pieces: Sequence[int], action: Callable[[Piece], R], problems: list[str]) -> Iterator[list[R]]:
         """The results in order, a few at a time and only a little ahead. A piece that fails adds to `problems`."""
 
         def attempt(piece: int) -> R | InputError:

@@ -101,7 +101,7 @@ def agreed(names: Sequence[object], *opinions: Parts) -> Parts | None:
     parts = np.max(opinions, axis=0)
     for opinion in opinions:
         # A sheet may set some of a train folder apart.
-        for row in np.flatnonzero((opinion > Part.TRAIN) & (opinion != parts))[:1]:
+        for row in np.flatnonzero((opinion > Part.TRAIN) & (opinion != parts))[:1].tolist():
             raise InputError(f"the image {names[row]} is given to both validation and test")
     parts = parts.clip(min=Part.TRAIN)
     if not 0 < (parts == Part.TRAIN).sum() < len(parts):

@@ -1,13 +1,12 @@
 """Every tuned number that shapes a model. A run saves them all, and is built from them again."""
 
 from dataclasses import dataclass, is_dataclass
-from typing import Any, Literal, TypeVar, get_origin, get_type_hints
+from typing import Any, Literal, get_origin, get_type_hints
 
 from cvae_fast.causal.discovery.regression import Mechanism
 from cvae_fast.causal.settings import Settings
 from cvae_fast.nets.settings import Networks
 
-T = TypeVar("T")
 Pictured = Literal["auto", "scene", "natural"]
 
 
@@ -123,7 +122,7 @@ class Config:
     budget: Budget = Budget()
 
 
-def from_record(kind: type[T], record: dict[str, Any]) -> T:
+def from_record[T](kind: type[T], record: dict[str, Any]) -> T:
     """The inverse of `asdict` and JSON."""
     types = get_type_hints(kind)
 

@@ -106,7 +106,7 @@ def _is_frozen(module: nn.Module) -> bool:
 def convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3, gain: float = 1.5) -> nn.Conv2d:
     layer = nn.Conv2d(inputs, outputs, size, stride, (size - stride + 1) // 2)
     _initialise(layer, gain)
-    return layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return layer.to(memory_format=torch.channels_last)
 
 
 def linear(inputs: int, outputs: int, gain: float = 1.5) -> nn.Linear:

@@ -88,7 +88,7 @@ def history_moments(graph: Graph) -> dict[str, Numbers]:
 
 
 def _axis(label: str, values: Numbers, whole: bool = False) -> Axis:
-    low, high = (values.min(), values.max()) if values.size else (0, 1)
+    low, high = (float(values.min()), float(values.max())) if values.size else (0, 1)
     margin = 0.04 * (high - low) or 0.1 * abs(high) or 1
     low, high = low - margin, high + margin
     found = np.asarray(MaxNLocator(_MOST_TICKS - 1, steps=[1, 2, 5], integer=whole).tick_values(low, high))

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -16,8 +15,6 @@ from cvae_fast.data.pixels import as_bytes
 from cvae_fast.errors import InputError, listed
 from cvae_fast.models.interface import ConceptModel
 from cvae_fast.runs.format1 import pictures_seen
-
-Rows = TypeVar("Rows", Tensor, Numbers)
 
 
 class HeldOut:
@@ -73,7 +70,7 @@ class HeldOut:
         return self._wanted.batch_of(images)
 
 
-def spread(rows: Rows, most: int) -> Rows:
+def spread[Rows: (Tensor, Numbers)](rows: Rows, most: int) -> Rows:
     """At most so many, at even steps."""
     return rows[:: max(1, -(-len(rows) // most))]
 

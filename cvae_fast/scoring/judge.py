@@ -44,7 +44,7 @@ class Judge(nn.Module):
             nn.Linear(coarse * cells, width),
             nn.LayerNorm(width),
             nn.ReLU(),
-        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        ).to(memory_format=torch.channels_last)
         self.head = nn.Linear(width, sum(self.sizes))
 
     @classmethod

@@ -5,15 +5,12 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from cvae_fast.errors import InputError
 from cvae_fast.ops.backends import card_obstacle
-
-T = TypeVar("T")
 
 
 def best_device() -> str:
@@ -46,7 +43,7 @@ def is_first_process() -> bool:
     return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
 
 
-def from_first_process(value: T) -> T:
+def from_first_process[T](value: T) -> T:
     values = [value]
     if dist.is_initialized():
         dist.broadcast_object_list(values)

@@ -92,9 +92,9 @@ def _networks(model: Any, encoder: nn.Module | None, decoder: nn.Module | None) 
 def pictures_seen(data: Data, digest: str) -> Keys | None:
     """Format 1 kept only a digest of its training part. If `data` is that set, one of its two rules for the split
     gives that digest again: all but the test part trained, or all but a seeded fifth."""
-    if any(split.sources is None for split in data.splits):
+    if len(known := [split.sources for split in data.splits if split.sources is not None]) < len(data.splits):
         return None
-    sources = np.concatenate([split.sources for split in data.splits])
+    sources = np.concatenate(known)
     order, labels = np.argsort(sources[:, 1]), torch.cat([split.labels for split in data.splits]).float()
     shuffled = order[np.random.default_rng(0).permutation(len(order))]
     fifth = shuffled[np.argsort(labels[shuffled].isnan().all(1).numpy(), kind="stable")][::5]
