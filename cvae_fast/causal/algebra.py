@@ -1,6 +1,5 @@
 """Arithmetic that the fits share."""
 
-
 import numpy as np
 import torch
 from numpy.typing import NDArray

@@ -3,7 +3,6 @@
 import struct
 import zlib
 
-import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -112,7 +111,7 @@ def test_only_celeba_is_cut_to_the_face(tmp_path):
 
 
 def in_hdf5(path):
-    with h5py.File(path / "set.h5", "w") as file:
+    with pytest.importorskip("h5py").File(path / "set.h5", "w") as file:
         file["images"], file["labels"] = GREY[..., None], VALUES.to_numpy()
     return path / "set.h5", None, list(VALUES)
 
