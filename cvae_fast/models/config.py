@@ -71,9 +71,11 @@ class Editing:
     least_degree: tuple[float, float] = (0.3, 0.85)
     sure_degree: float = 0.5  # one that is already further is left as it is
     # A concept is subtle if its change is small beside what the decoder misses there, or is too often not read back.
+    # So is a discrete one whose edit keeps too little of the fine detail.
     subtle_residue: float = 0.05
     subtle_miss: float = 0.5
     subtle_failures: float = 0.1
+    subtle_sharpness: float = 0.62
     # An effect shows in a cell where its noise changes more than the first fraction of what the decoder misses there,
     # or the second of its largest such ratio.
     least_shown: tuple[float, float] = (0.1, 0.01)
@@ -92,7 +94,7 @@ class Editing:
     level_noise: float = 0.3  # on the binary concepts' levels
     focus: float = 0.7  # of its loss, on where the concepts show
     # Its use.
-    gentle: Sweep = Sweep((10.0, 1.0), 8, 0.7, 5.0, 3.0)
+    gentle: Sweep = Sweep((6.0, 0.6), 6, 0.7, 7.0, 3.0)
     bold: Sweep = Sweep((60.0, 0.7), 14, 0.6, 5.5, 1.0, redraws=7)  # where the encoder does not see the gentle one
     bold_margin: float = 0.25  # the degree by which the gentle one must miss, and the bold one do better
     bold_change: float = 0.06  # and the decoder's mean change in the pixels; redrawing would blur a smaller one
@@ -104,7 +106,7 @@ class Editing:
     # A pixel that has moved by the first amount loses this fraction of its old detail, and by the second all of it.
     dropped_at: tuple[float, float] = (0.1, 0.35)
     residue_dropped: float = 0.32
-    reach: float = 0.18  # of the decoder's largest change; pixels with less stay as they are
+    reach: float = 0.22  # of the decoder's largest change; pixels with less stay as they are
 
 
 @dataclass(frozen=True)

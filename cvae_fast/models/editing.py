@@ -17,6 +17,7 @@ from cvae_fast.models.interface import Latents
 from cvae_fast.models.recipe import Recipe
 from cvae_fast.models.regions import Regions
 from cvae_fast.nets.decoder import retoned
+from cvae_fast.nets.parts import blurred
 
 if TYPE_CHECKING:
     from cvae_fast.models.causal_vae import CausalVAE
@@ -91,13 +92,18 @@ class Editor(nn.Module):
             toned, gain = retoned(decoded, after)
             change = (after - decoded).square()
             residue = (gain.square() * error * (after - toned).square()).sum() / change.square().sum()
-            miss = (coding.likeliest(model.outputs_of(model.decoder.edit(images, decoded, after))) - wanted)[:, i].abs()
+            result, unblurred = model.decoder.edit(images, decoded, after), after.addcmul(gain, images - decoded)
+            detail, possible = (
+                (change.sqrt() * (x - blurred(x, 3)).abs()).sum() for x in (result, unblurred.clamp(0, 1))
+            )
+            blurs = coding.discrete[i] & (detail < settings.subtle_sharpness * possible)
+            miss = (coding.likeliest(model.outputs_of(result)) - wanted)[:, i].abs()
             asked = (wanted - states)[:, i].abs()
             if isinstance(model.variables[i], (Binary, Categorical)):
                 missed = (miss > 0).sum() > settings.subtle_failures * (asked > 0).sum()
             else:
                 missed = miss.sum() > settings.subtle_miss * asked.sum()
-            self.subtle[i] = asked_for or (~model.exact[i] & (missed | (residue > settings.subtle_residue)))
+            self.subtle[i] = asked_for or (~model.exact[i] & (missed | blurs | (residue > settings.subtle_residue)))
             off = miss.sum() > settings.corrected_miss * asked.sum()
             self.corrected[i] = off & ~(missed | coding.discrete[i] | model.exact[i])
             if model.guards_effects and model.scm.edges[:, i].any() and not model.exact[i]:
