@@ -94,7 +94,7 @@ class Editing:
     level_noise: float = 0.3  # on the binary concepts' levels
     focus: float = 0.7  # of its loss, on where the concepts show
     # Its use.
-    gentle: Sweep = Sweep((6.0, 1.0), 8, 0.7, 7.0, 3.0)
+    gentle: Sweep = Sweep((6.0, 1.4), 6, 0.85, 6.0, 3.0)
     bold: Sweep = Sweep((60.0, 0.7), 14, 0.6, 5.5, 1.0, redraws=7)  # where the encoder does not see the gentle one
     bold_margin: float = 0.25  # the degree by which the gentle one must miss, and the bold one do better
     bold_change: float = 0.06  # and the decoder's mean change in the pixels; redrawing would blur a smaller one
