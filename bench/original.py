@@ -58,6 +58,7 @@ def step_for(way: str, device: str) -> Callable[[Tensor, Tensor], object]:
 def step_floor(precision: torch.dtype) -> float:
     """A step's wide products at the best rate that this machine reaches on operands in its cache, and Adam's memory
     traffic at the rate of a change in place. That can overlap only with the products that form the gradients."""
+    precision = precision if wide.CPU_HAS_BFLOAT16 else torch.float32
     left, right, large = torch.randn(1536, 1024), torch.randn(1024, _BATCH), torch.zeros(1 << 27)
     narrow, out = (left.to(precision), right.to(precision)), torch.zeros(1536, _BATCH)
     products = lambda: narrow[0] @ narrow[1], lambda: wide.add_forward(left, right, out, precision)

@@ -66,6 +66,11 @@ inline void pack_panel(float* panel, View<const float> from, Index rows, Index w
         width, [&](Index at, auto lanes) { store(panel + row * kPanelWidth + at, load(from.at(row, at), lanes)); });
 }
 
+// Into the L2 cache. Cells count along the rows of a block of kWideColumns.
+inline void prefetch_cell(View<const float> block, Index cell) {
+  __builtin_prefetch(block.at(cell / kWideColumns, cell % kWideColumns), 0, 2);
+}
+
 // out [batch, columns] += grads [rows, batch]^T · weights
 inline void wide_backward(const WideLayer& layer, const float* grads, float* out, int threads) {
   constexpr Index kHeight = 64, kSamples = 6;
@@ -84,8 +89,7 @@ inline void wide_backward(const WideLayer& layer, const float* grads, float* out
       for (Index sample = 0; sample < layer.batch; sample += kSamples) {
         // Reading down the columns defeats the hardware's prefetcher, so the next block is asked for bit by bit.
         for (const Index end = lesser(fetched + share, kHeight * kWideColumns); fetched < end; fetched += kLine)
-          __builtin_prefetch(weights.at(rows.end + fetched / kWideColumns, columns.begin + fetched % kWideColumns), 0,
-                             2);
+          prefetch_cell(weights.from(rows.end, columns.begin), fetched);
         const View<float> sum = rows_of(part ? others + (part - 1) * size : out, layer.columns).from(sample, column);
         outer_panel<float>({lesser(kSamples, layer.batch - sample), width, rows.size(), sum,
                             rows_of(grads, layer.batch).from(rows.begin, sample).t(),
@@ -96,12 +100,8 @@ inline void wide_backward(const WideLayer& layer, const float* grads, float* out
   for (int part = 1; part < threads; ++part) add<float>(out, others + (part - 1) * size, size);
 }
 
-// One Adam step for the `count` weights from `offset` on. It also asks for those that lie `ahead` of them.
-inline void apply_adam(float* weights, const AdamStep s, const float* __restrict g, Index offset, Index count,
-                       Index ahead) {
+inline void apply_adam(float* weights, const AdamStep s, const float* __restrict g, Index offset, Index count) {
   float* __restrict w = weights + offset, * __restrict mean = s.mean + offset, * __restrict square = s.square + offset;
-  for (Index i = ahead; i < ahead + count; i += kLine)
-    for (const float* array : {w, mean, square}) __builtin_prefetch(array + i, 0, 2);
 #pragma omp simd
   for (Index i = 0; i < count; ++i) {
     mean[i] += s.mean_rate * (g[i] - mean[i]);
@@ -110,32 +110,35 @@ inline void apply_adam(float* weights, const AdamStep s, const float* __restrict
   }
 }
 
-// One Adam step with the gradient grads [rows, batch] · inputs [batch, columns], which exists a tile at a time.
-// Tiles are small, so that the memory fetches the next ones' weights while the arithmetic units form a gradient.
+// One Adam step with the gradient grads [rows, batch] · inputs [batch, columns], which exists a block at a time.
+// While a block's gradient is formed, its weights and moments are fetched.
 inline void wide_adam(const WideLayer& layer, const float* grads, const float* inputs, const AdamStep& adam,
                       int threads) {
-  constexpr Index kHeight = 6, kAhead = 2 * kPanelWidth;
+  constexpr Index kHeight = 6;
   const Index part_size = layer.batch * kWideColumns;
   const Scratch<float> packed(threads * part_size);
   for_weight_blocks(layer, kHeight, threads, [&](int part, Range rows, Range columns) {
     const bool is_first = rows.begin == piece(layer.rows, part, threads, kHeight).begin;
-    for (Index column = columns.begin; column < columns.end; column += kPanelWidth) {
-      const Index width = lesser(kPanelWidth, columns.end - column);
-      float* panel = packed + part * part_size + (column - columns.begin) * layer.batch;
-      if (is_first) pack_panel(panel, rows_of(inputs, layer.columns).from(0, column), layer.batch, width);
-      alignas(64) float gradient[kHeight * kPanelWidth];
+    alignas(64) float gradient[kHeight * kWideColumns];
+    for (Index at = 0; at < columns.size(); at += kPanelWidth) {
+      float* panel = packed + part * part_size + at * layer.batch;
+      if (is_first)
+        pack_panel(panel, rows_of(inputs, layer.columns).from(0, columns.begin + at), layer.batch,
+                   lesser(kPanelWidth, columns.size() - at));
+      for (Index cell = at * kHeight; cell < (at + kPanelWidth) * kHeight; cell += kLine)
+        for (float* array : {layer.weights, adam.mean, adam.square})
+          prefetch_cell(rows_of(array, layer.columns).from(rows.begin, columns.begin), cell);
       outer_panel<float>({rows.size(),
                           kPanelWidth,
                           layer.batch,
-                          rows_of<float>(gradient, kPanelWidth),
+                          rows_of<float>(gradient + at, kWideColumns),
                           rows_of(grads, layer.batch).from(rows.begin, 0),
                           rows_of(panel, kPanelWidth),
                           {}});
-      const Index ahead = kAhead + (column + kAhead >= columns.end) * (kHeight * layer.columns - columns.size());
-      for (Index row = rows.begin; row < rows.end; ++row)
-        apply_adam(layer.weights, adam, gradient + (row - rows.begin) * kPanelWidth, row * layer.columns + column,
-                   width, ahead);
     }
+    for (Index row = 0; row < rows.size(); ++row)
+      apply_adam(layer.weights, adam, gradient + row * kWideColumns, (rows.begin + row) * layer.columns + columns.begin,
+                 columns.size());
   });
 }
 

@@ -1,7 +1,7 @@
 """The three passes over a linear layer `[rows,columns]` whose weights dwarf its batch.
 
-Batches have their samples along the second axis. Float32 weights go to our kernels, except for 16-bit products on the
-CPU. Otherwise torch does it a block of rows at a time, so that no whole gradient or 16-bit copy ever exists.
+Batches have their samples along the second axis. Float32 weights go to our kernels, except for 16-bit products on a
+CPU that has them. Otherwise torch does it a block of rows at a time, so that no whole gradient or 16-bit copy exists.
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from cvae_fast.ops.backends import cpu_module, runs_triton, triton_adam, triton_product
+
+# Without oneDNN's, torch's bfloat16 products take fifty times as long as float32 ones.
+CPU_HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 # Registered, so that cvae_fast/branching.py sees them.
 _library = torch.library.Library("cvae_fast", "FRAGMENT")
@@ -112,7 +115,7 @@ def _triton_takes(*tensors: Tensor) -> bool:
 
 
 def _kernels_take(precision: torch.dtype, *tensors: Tensor) -> bool:
-    return precision == torch.float32 and tensors[0].is_cpu and _are_plain(*tensors)
+    return (precision == torch.float32 or not CPU_HAS_BFLOAT16) and tensors[0].is_cpu and _are_plain(*tensors)
 
 
 def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

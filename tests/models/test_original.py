@@ -126,7 +126,7 @@ def test_bf16_converges_as_float32_does():
         trainer = original.Trainer(model, lambdav=0, precision=precision)
         losses[precision] = [trainer.step(x, label).item() for _ in range(150)]
     assert losses["bf16"][-1] < losses["bf16"][0] / 2
-    assert losses["bf16"] != losses["float32"]
+    assert (losses["bf16"] != losses["float32"]) == wide.CPU_HAS_BFLOAT16
     assert losses["bf16"][-1] == pytest.approx(losses["float32"][-1], rel=0.05)
 
 
