@@ -52,7 +52,5 @@ def bars_run(bars_folder, tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that no worker is left alone with one at the end."""
-    longest = ["test_emulation", "test_gpu_compiles", "test_baselines", "test_training", "test_natural", "test_bench"]
-    longest += ["test_quality", "test_autograd"]
-    items.sort(key=lambda item: [*longest, item.path.stem].index(item.path.stem))
+    """The longest file goes first, so that the other workers share the rest."""
+    items.sort(key=lambda item: item.path.name != "test_emulation.py")

@@ -79,6 +79,4 @@ def build(folder, module, sanitize="", source=ROOT):
 def run_contract(targets, environment, *options):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "--capture=sys", "-p", "no:cacheprovider", *options]
     environment = os.environ | environment | {"CVAE_FAST_TARGETS": targets}
-    if targets == "cuda-shim":  # its threads mostly wake each other, which costs less on one core
-        command = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0))), *command]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=1200, check=False)
