@@ -75,7 +75,7 @@ class Editing:
     subtle_residue: float = 0.05
     subtle_miss: float = 0.5
     subtle_failures: float = 0.1
-    subtle_sharpness: float = 0.62
+    subtle_sharpness: float = 0.68
     # An effect shows in a cell where its noise changes more than the first fraction of what the decoder misses there,
     # or the second of its largest such ratio.
     least_shown: tuple[float, float] = (0.1, 0.01)

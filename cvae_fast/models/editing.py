@@ -92,11 +92,11 @@ class Editor(nn.Module):
             toned, gain = retoned(decoded, after)
             change = (after - decoded).square()
             residue = (gain.square() * error * (after - toned).square()).sum() / change.square().sum()
-            result, unblurred = model.decoder.edit(images, decoded, after), after.addcmul(gain, images - decoded)
-            detail, possible = (
-                (change.sqrt() * (x - blurred(x, 3)).abs()).sum() for x in (result, unblurred.clamp(0, 1))
+            unblurred = after.addcmul(gain, images - decoded).clamp_(0, 1)
+            result = model.decoder.edit(images, decoded, after)  # which overwrites `after`
+            blurs = coding.discrete[i] and _detail(result, change) < settings.subtle_sharpness * _detail(
+                unblurred, change
             )
-            blurs = coding.discrete[i] & (detail < settings.subtle_sharpness * possible)
             miss = (coding.likeliest(model.outputs_of(result)) - wanted)[:, i].abs()
             asked = (wanted - states)[:, i].abs()
             if isinstance(model.variables[i], (Binary, Categorical)):
@@ -121,6 +121,11 @@ class Editor(nn.Module):
             self._settings.denoiser_steps[math.prod(model.image_shape[1:]) > self._settings.small_picture] * steps
         )
         return self.denoiser.recipe(model.z, model.outputs_of, discrete, steps) if self.denoiser else None
+
+
+def _detail(pictures: Tensor, change: Tensor) -> Tensor:
+    """How much fine detail they have where the squared `change` is."""
+    return (change.sqrt() * (pictures - blurred(pictures, 3)).abs()).sum()
 
 
 def _redrawn(scm: SCM, states: Tensor, only: Tensor) -> Tensor:

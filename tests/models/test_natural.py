@@ -68,20 +68,19 @@ def test_an_effect_is_edited_only_where_it_shows_unless_a_picture_has_it_elsewhe
     torch.testing.assert_close(regions.confined(0 * after, after, changed), torch.cat([left, after[1:]]))
 
 
-@pytest.mark.parametrize("texture", [0, 0.2])
-def test_a_large_change_that_the_decoder_would_blur_goes_to_the_denoiser(texture):
+@pytest.mark.parametrize(("texture", "only_dims"), [(0, False), (0.2, False), (0.2, True)])
+def test_a_large_change_that_the_decoder_would_blur_goes_to_the_denoiser(texture, only_dims):
     generator = torch.Generator().manual_seed(0)
-    lit, ramp = torch.rand(200, 1, 1, 1, generator=generator).round(), torch.linspace(0.2, 0.8, 14)
-    images = torch.where(lit > 0, ramp, ramp.flip(0)) + texture * (
-        torch.rand(200, 1, 12, 14, generator=generator) - 0.5
-    )
+    lit, grain = torch.rand(200, 1, 1, 1, generator=generator).round(), torch.rand(200, 1, 12, 14, generator=generator)
+    ground, band = torch.linspace(0.15, 0.55, 14) + texture * (grain - 0.5), 0.3 * (torch.arange(12) < 5)[:, None]
+    images = torch.where(lit > 0, ground, ground / 2 if only_dims else ground + band)
     data = cf.load_data(images, lit.flatten(1), ["lit"])
     model = cf.fit(data, networks="natural", extra=0, steps=100)
     model.editor._config = replace(model.config, pictured="auto")
     model.editor._settings = replace(model.config.editing, fewest_rows=0, fewest_steps=0, subtle_residue=torch.inf)
     with torch.no_grad():
         model.editor.survey(model, data.train, 100)
-    assert model.editor.subtle.tolist() == [texture > 0]
+    assert model.editor.subtle.tolist() == [texture > 0 and not only_dims]
 
 
 def test_the_detail_code_holds_what_residues_share_and_little_else():
