@@ -17,7 +17,7 @@ from cvae_fast.models.interface import ConceptModel, Latents, Options, Subject
 from cvae_fast.models.recipe import Recipe
 from cvae_fast.nets.decoder import ModuleDecoder, TrainableDecoder
 from cvae_fast.nets.encoder import TwoTowers
-from cvae_fast.nets.parts import Groups
+from cvae_fast.nets.parts import Groups, blurred
 from cvae_fast.nets.patches import PatchGrid
 from cvae_fast.nets.settings import NARROW, Networks, Widths
 from cvae_fast.nets.standard import StandardDecoder
@@ -124,10 +124,19 @@ class BackboneModel(ConceptModel):
     def decode(self, latents: Latents) -> Tensor:
         return self.decoder(torch.cat([latents.z.flatten(1), latents.extra], 1))
 
+    def squared_error(self, images: Tensor) -> Tensor:
+        return self._errors(images)[0]
+
     def _error(self, images: Tensor) -> Tensor:
-        return torch.cat(
-            [(self.decode(self.infer(x)) - x).square().mean((1, 2, 3)) for x in self._chunks(images)]
-        ).mean()
+        """The geometric mean of both. Learning pictures by heart first shows as wrong fine detail in others, which
+        the whole error hardly sees."""
+        return self._errors(images).prod().sqrt()
+
+    def _errors(self, images: Tensor) -> Tensor:
+        """The mean squared error of the decodings, and of their fine detail."""
+        residues, size = (self.decode(self.infer(x)) - x for x in self._chunks(images)), self.config.budget.fine_detail
+        sums = [torch.stack([x, x - blurred(x, size)]).square().sum((1, 2, 3, 4)) for x in residues]
+        return torch.stack(sums).sum(0) / images.numel()
 
     def _pictures(self, split: Split, rows: Tensor) -> Iterator[Tensor]:
         return (x for chunk in split.chunks(rows) for x in self._chunks(chunk))

@@ -18,6 +18,7 @@ class Budget:
     warm_up: float = 0.015  # fractions of the steps
     decay: float = 0.7
     betas: tuple[float, float] = (0.9, 0.99)
+    fine_detail: int = 5  # pixels; the error in smaller features has half the say in when training stops
     # The round without extra latents. Errors are fractions of the pictures' variance.
     first_steps: int = 1200
     first_share: tuple[float, float] = (0.4, 0.7)  # of steps that the user gives: at least, and at most

@@ -49,7 +49,8 @@ def rounds_of(model: "CausalVAE", whole: Recipe, split: Split, error_of: HeldBac
         later_steps=0 if error_of else second,
     )
     # A run that resumes in the second round has been given its flag back by now.
-    if not model.uses_extras and error_of and error_of(whole) < budget.enough_error * variance:
+    plain = replace(whole, error=model.squared_error)
+    if not model.uses_extras and error_of and error_of(plain) < budget.enough_error * variance:
         return
 
     model.uses_extras.fill_(True)

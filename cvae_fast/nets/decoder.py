@@ -22,7 +22,8 @@ class Decoder(nn.Module, ABC):
         return decoded
 
     def edit(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        """The counterfactual pictures, from the given ones and their decodings before and after an intervention."""
+        """The counterfactual pictures, from the given ones and their decodings before and after an intervention.
+        It may overwrite `after`."""
         return with_own_detail(images, before, after)
 
 

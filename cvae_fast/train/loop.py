@@ -94,7 +94,7 @@ class Trainer:
         return error_on(held_back(self._data, True)[1], self._model, recipe)
 
     def _train(self, recipe: Recipe) -> None:
-        model, steps = self._model, recipe.steps
+        model = self._model
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         rows, validation = held_back(self._data, bool(recipe.error))
         stopping = Stopping(model, recipe, validation, self._data.train.take(rows[: len(validation)])[0])
@@ -105,12 +105,12 @@ class Trainer:
         batches = Batches(self._data.train, rows, recipe, self._schedule.seed, model.device, rank, world)
         step, run_step = prepare_step(recipe, optimisers, batches, world > 1, can_branch(model))
         offset = self._journal.count - done
-        while done < steps and not stopping.is_due(done):
+        while done < stopping.end:
             model.train()
             terms = []
-            for number in range(done, min(done + LOG_STEPS - (offset + done) % LOG_STEPS, steps)):
+            for number in range(done, min(done + LOG_STEPS - (offset + done) % LOG_STEPS, stopping.end)):
                 with span("batch"):
-                    inputs = batches.draw(offset + number, number / steps)
+                    inputs = batches.draw(offset + number, stopping.progress_at(number))
                 terms.append(run_step(*inputs).clone())
             losses, done = torch.stack(terms), done + len(terms)
             if world > 1:
@@ -120,7 +120,7 @@ class Trainer:
             self._save_if_due(done, optimisers, stopping)
             if self._callback:
                 means = dict(zip(step.names, losses.mean(0).tolist(), strict=True))
-                self._callback(Progress(offset + done, offset + steps + recipe.later_steps, means))
+                self._callback(Progress(offset + done, offset + stopping.end + recipe.later_steps, means))
         stopping.keep_best()
 
     def _record(self, names: list[str], losses: Tensor) -> None:

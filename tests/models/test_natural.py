@@ -107,8 +107,8 @@ def test_with_few_pictures_training_stops_before_it_harms_others():
     data, unseen = cf.load_data(images[:60], brightness[:60].flatten(1)), images[60:]
     long, short = cf.fit(data, steps=3000, callback=progress.append), cf.fit(data, steps=100)
     assert progress[-1].step < 3000
-    errors = [cf.metrics.psnr(x.decode(x.infer(unseen)).detach(), unseen) for x in (long, short)]
-    assert errors[0] > errors[1] - 0.3
+    for redraw in (lambda x: x.decode(x.infer(unseen)).detach(), lambda x: x.reconstruct(unseen)):
+        assert cf.metrics.psnr(redraw(long), unseen) > cf.metrics.psnr(redraw(short), unseen) - 0.3
 
 
 def test_the_denoiser_edits_is_saved_and_resumes_with_the_same_bits(tmp_path, monkeypatch):
