@@ -3,6 +3,7 @@ project(cvae_fast LANGUAGES CXX)
 
 set(CVAE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 option(CVAE_CUDA "Build the CUDA kernels if there is a working nvcc" ON)
+option(CVAE_AVX512 "Build the CPU kernels for AVX-512 too" ON)
 set(CVAE_CUDA_SHIM "" CACHE PATH "A folder with a stand-in cuda_runtime.h, to run the CUDA source on the CPU")
 
 set(CMAKE_CXX_STANDARD 17)
@@ -36,10 +37,13 @@ endfunction()
 add_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx2 -mavx2 -mfma)
-  # The kernels use bfloat16 instructions only where they find them at run time.
-  include(CheckCXXCompilerFlag)
-  check_cxx_compiler_flag(-mavx512bf16 HAS_BF16)
-  add_cpu_kernels(avx512 $<$<BOOL:${HAS_BF16}>:-mavx512bf16> -mavx2 -mfma -mavx512f -mavx512vl -mavx512bw -mavx512dq -mprefer-vector-width=512)
+  if(CVAE_AVX512)
+    # The kernels use bfloat16 instructions only where they find them at run time.
+    include(CheckCXXCompilerFlag)
+    check_cxx_compiler_flag(-mavx512bf16 HAS_BF16)
+    add_cpu_kernels(avx512 $<$<BOOL:${HAS_BF16}>:-mavx512bf16> -mavx2 -mfma -mavx512f -mavx512vl -mavx512bw -mavx512dq -mprefer-vector-width=512)
+    target_compile_definitions(_cpu PRIVATE CVAE_AVX512)
+  endif()
 endif()
 
 if(CVAE_CUDA_SHIM)

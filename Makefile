@@ -22,7 +22,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/cuda_shim/*
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers auto
 
 format: install
 	$(BIN)/ruff format .

@@ -22,6 +22,28 @@ if modules := os.environ.get("CVAE_FAST_TEST_MODULES"):
     cvae_fast.__path__.insert(0, modules)
 
 
+def patch_the_interpreter_once_a_launch():
+    """It patches all of `triton.language` again at every call of a device function, which is a third of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_anew(*args, **kwargs):
+        scopes.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew
+
+
+if os.environ.get("TRITON_INTERPRET"):
+    patch_the_interpreter_once_a_launch()
+
+
 def forget_plans():
     from cvae_fast.ops import plan, structural
 
@@ -60,6 +82,7 @@ def build(folder, module, sanitize="", source=ROOT):
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),
         "CVAE_SANITIZE": sanitize,
+        "CVAE_AVX512": "avx512" in dict(cvae_fast._cpu.instruction_sets()),
         "CVAE_CUDA_SHIM": ROOT / "tests" / "cuda_shim",
     }
     configure = ["cmake", "-G", "Ninja", "-S", source, "-B", folder, *(f"-D{k}={v}" for k, v in settings.items())]

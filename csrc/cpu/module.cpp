@@ -12,9 +12,11 @@ py::list instruction_sets() {
   py::list sets;
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef CVAE_AVX512
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
   if (has_avx2 && has_avx512) sets.append(py::make_tuple("avx512", avx512::kernels));
+#endif
   if (has_avx2) sets.append(py::make_tuple("avx2", avx2::kernels));
 #endif
   sets.append(py::make_tuple("baseline", baseline::kernels));

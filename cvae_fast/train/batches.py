@@ -50,8 +50,10 @@ class Batches:
 
     def _in_turn(self, first: int, count: int) -> NDArray[np.int64]:
         """Epoch after epoch, each shuffled anew. Drawn at random, some rows of a large set would never be seen."""
-        epochs, places = np.divmod(np.arange(first, first + count), len(self._rows))
-        return np.concatenate([self._shuffled(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs).tolist()])
+        size, last = len(self._rows), first + count - 1
+        epochs = range(first // size, last // size + 1)
+        parts = [self._shuffled(epoch)[max(0, first - epoch * size) : last + 1 - epoch * size] for epoch in epochs]
+        return np.concatenate(parts)
 
     def _send(self, x: Tensor) -> Tensor:
         return x.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else x.to(self.device)
