@@ -52,5 +52,7 @@ def bars_run(bars_folder, tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file goes first, so that the other workers share the rest."""
-    items.sort(key=lambda item: item.path.name != "test_emulation.py")
+    """The longest files go first, so that the workers end together."""
+    longest = ["emulation", "gpu_compiles", "baselines", "natural", "training", "autograd", "bench", "quality"]
+    rank = {f"test_{name}": place for place, name in enumerate(longest)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <map>
 #include <thread>
-#include <vector>
 
 #include "cuda_runtime.h"
 
@@ -17,6 +16,30 @@ pthread_barrier_t block_barrier, between_blocks, warp_barriers[32];
 // Two sets of slots in turn, so that a shuffle needs only one barrier.
 unsigned slots[2][1024];
 thread_local int turn;
+
+// Calls `job` in each of `count` threads. They are kept, since a sanitizer takes long to start one.
+void in_threads(unsigned count, const std::function<void(unsigned)>& job) {
+  struct Team {
+    pthread_barrier_t barrier;
+    const std::function<void(unsigned)>* job;
+  };
+  static auto& teams = *new std::map<unsigned, Team>;  // its threads outlive the destructors of statics
+  const auto [place, is_new] = teams.try_emplace(count);
+  Team* team = &place->second;
+  if (is_new) pthread_barrier_init(&team->barrier, nullptr, count + 1);
+  for (unsigned t = 0; is_new && t < count; ++t) {
+    std::thread([team, t] {
+      for (;;) {
+        pthread_barrier_wait(&team->barrier);
+        (*team->job)(t);
+        pthread_barrier_wait(&team->barrier);
+      }
+    }).detach();
+  }
+  team->job = &job;
+  pthread_barrier_wait(&team->barrier);
+  pthread_barrier_wait(&team->barrier);
+}
 
 }  // namespace
 
@@ -56,20 +79,16 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel, const std::
   pthread_barrier_init(&between_blocks, nullptr, threads);
   for (auto& barrier : warp_barriers) pthread_barrier_init(&barrier, nullptr, 32);
   ASAN_POISON_MEMORY_REGION(shared_memory + bytes / 4, kSharedBytes - bytes);
-  std::vector<std::thread> pool;
-  for (unsigned t = 0; t < threads; ++t) {
-    pool.emplace_back([&, t] {
-      threadIdx.x = t;
-      for (blockIdx.x = 0; blockIdx.x < config.gridDim.x; ++blockIdx.x) {
-        // A block finds garbage in its shared memory. Blocks without any need not take turns.
-        if (bytes && t == 0) std::fill_n(shared_memory, bytes / 4, NAN);
-        if (bytes) pthread_barrier_wait(&between_blocks);
-        thread();
-        if (bytes) pthread_barrier_wait(&between_blocks);
-      }
-    });
-  }
-  for (auto& member : pool) member.join();
+  in_threads(threads, [&](unsigned t) {
+    threadIdx.x = t, turn = 0;
+    for (blockIdx.x = 0; blockIdx.x < config.gridDim.x; ++blockIdx.x) {
+      // A block finds garbage in its shared memory. Blocks without any need not take turns.
+      if (bytes && t == 0) std::fill_n(shared_memory, bytes / 4, NAN);
+      if (bytes) pthread_barrier_wait(&between_blocks);
+      thread();
+      if (bytes) pthread_barrier_wait(&between_blocks);
+    }
+  });
   ASAN_UNPOISON_MEMORY_REGION(shared_memory, kSharedBytes);
   pthread_barrier_destroy(&block_barrier);
   pthread_barrier_destroy(&between_blocks);
