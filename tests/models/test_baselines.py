@@ -37,7 +37,7 @@ def test_each_learns_the_pictures_and_obeys_the_interface(method, tmp_path):
 @pytest.mark.parametrize("method", UNSUPERVISED)
 def test_labels_only_name_an_unsupervised_methods_latents(method):
     shuffled = cf.load_data(IMAGES, VALUES.sample(frac=1, random_state=0))
-    first, second = (cf.fit(data, method=method, steps=5, networks="scene") for data in (DATA, shuffled))
+    first, second = (cf.fit(data, method=method, steps=5, extra=4, networks="scene") for data in (DATA, shuffled))
     assert torch.equal(first.reconstruct(IMAGES), second.reconstruct(IMAGES))
 
 
