@@ -83,6 +83,7 @@ def main(architecture, points):
     triton.runtime.driver.set_active(driver)
 
     def compile_only(self, *args, warmup, grid, **kwargs):
+        assert kwargs["enable_fp_fusion"]
         launches.append(needs_of(launch(self, *args, warmup=True, grid=grid, **kwargs)) | {"programs": grid[0]})
 
     monkeypatch.setattr(JITFunction, "run", compile_only)

@@ -7,8 +7,10 @@ import triton.language as tl
 
 # Up to this n, a whole n × n matrix stays in one program's registers.
 ON_CHIP = 64
+# For every launch: from Triton 3.10, a product and a sum are one instruction only on request.
+FUSING = {"enable_fp_fusion": True}
 # Left to itself, ptxas spills a few registers where that lets one more program share a multiprocessor.
-ALL_REGISTERS = {"maxnreg": 255}
+ALL_REGISTERS = {"maxnreg": 255, **FUSING}
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 

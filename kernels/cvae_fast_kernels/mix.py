@@ -14,7 +14,17 @@ import triton.language as tl
 from torch import Tensor
 
 from cvae_fast_kernels import wide
-from cvae_fast_kernels.common import ALL_REGISTERS, Sizes, add_product, elu, load_tile, parts_for, split, store_tile
+from cvae_fast_kernels.common import (
+    ALL_REGISTERS,
+    FUSING,
+    Sizes,
+    add_product,
+    elu,
+    load_tile,
+    parts_for,
+    split,
+    store_tile,
+)
 from cvae_fast_kernels.products import along_concepts, outer_sums
 from cvae_fast_kernels.sums import parts_of, sum_parts, summed, tile_for
 
@@ -288,7 +298,7 @@ def backward(
         tile |= {"PAIRS": tile["BLOCK"] // block, "BLOCK": block}
         sizes = count, grad_A_parts.stride(0), p.n, p.d, p.hidden, p.keeps_hidden
         grid = (p.graphs * triton.cdiv(p.n * p.n, tile["PAIRS"]),)
-        _unmask[grid](A, w1, w1_parts, grad_w1, grad_A_parts, *sizes, **tile)
+        _unmask[grid](A, w1, w1_parts, grad_w1, grad_A_parts, *sizes, **tile, **FUSING)
     elif grad_x is not None:
         outer_sums(p, z, grad_x, grad_A_parts)
         if grad_z is not None:

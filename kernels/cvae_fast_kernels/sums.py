@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cvae_fast_kernels.common import FUSING
+
 _NUMBERS_IN_TILE = 2048
 
 
@@ -73,7 +75,7 @@ def sum_parts(*all_pairs: tuple[Tensor, Tensor]) -> None:
     tile = tile_for(max(parts.shape[1] for parts, _ in pairs))
     blocks = sum(triton.cdiv(parts.shape[2], tile["BLOCK"]) for parts, _ in pairs)
     arguments = [x for parts, out in pairs for x in (parts, out, *parts.shape[1:])] + [None] * 4 * (4 - len(pairs))
-    _sum_parts[(len(pairs[0][0]) * blocks,)](blocks, *arguments, **tile)
+    _sum_parts[(len(pairs[0][0]) * blocks,)](blocks, *arguments, **tile, **FUSING)
 
 
 @triton.jit
@@ -92,4 +94,4 @@ def sum_with_term(parts: Tensor, out: Tensor, factor: Tensor, term: Tensor) -> N
     """As `sum_parts`, plus factor `[G]` × term `[G,size]`."""
     (graphs, count, size), tile = parts.shape, tile_for(parts.shape[1])
     grid = (graphs * triton.cdiv(size, tile["BLOCK"]),)
-    _sum_with_term[grid](parts, out, factor, term, count, size, term.stride(0), **tile)
+    _sum_with_term[grid](parts, out, factor, term, count, size, term.stride(0), **tile, **FUSING)

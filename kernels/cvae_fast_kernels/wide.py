@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cvae_fast_kernels.common import (
     ALL_REGISTERS,
+    FUSING,
     Card,
     Sizes,
     add_product,
@@ -22,7 +23,7 @@ from cvae_fast_kernels.sums import parts_of
 
 _DEPTH = 32  # of the sum, in one step
 _MASK_BLOCK = 1024
-_ADAM_TILE = {"ROWS": 64, "COLUMNS": 64, "DEPTH": _DEPTH, "num_warps": 8, "num_stages": 2}
+_ADAM_TILE = {"ROWS": 64, "COLUMNS": 64, "DEPTH": _DEPTH, "num_warps": 8, "num_stages": 2, **FUSING}
 
 
 @triton.jit
@@ -115,7 +116,7 @@ def matrix_product(card: Card, left: Tensor, right: Tensor) -> Tensor:
 def masked(p: Sizes, A: Tensor, w1: Tensor) -> Tensor:
     """`[G,n·d,n·H]`."""
     out = w1.new_empty((p.graphs, p.n * p.d, p.n * p.hidden), dtype=inner_dtype(w1))
-    _mask[(triton.cdiv(out.numel(), _MASK_BLOCK),)](A, w1, out, out.numel(), p.n, p.d, p.hidden, _MASK_BLOCK)
+    _mask[(triton.cdiv(out.numel(), _MASK_BLOCK),)](A, w1, out, out.numel(), p.n, p.d, p.hidden, _MASK_BLOCK, **FUSING)
     return out
 
 
